@@ -1,0 +1,43 @@
+"""Writing files so that a crash leaves either the old content or the new, never a part."""
+
+import gzip
+import json
+import os
+import uuid
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+
+def sync(path: Path) -> None:
+    """Force a closed file, or a folder's list of names, onto the disk."""
+    if os.name == "nt":  # Windows can sync neither a folder nor a file opened for reading.
+        return
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """Yield a scratch path to write to. It becomes ``path`` only if the block ends without an error."""
+    scratch = path.with_name(f".{uuid.uuid4().hex}.partial")
+    try:
+        yield scratch
+        sync(scratch)
+        scratch.replace(path)
+        sync(path.parent)
+    finally:
+        scratch.unlink(missing_ok=True)
+
+
+def write_jsonl(path: Path, rows: Iterable[dict[str, Any]]) -> None:
+    """Write one JSON object a line, atomically; compressed if ``path`` ends in ``.gz``."""
+    with replacing(path) as scratch, scratch.open("wb") as file:
+        # No name or time in the gzip header, so that equal rows give equal files.
+        with gzip.GzipFile("", "wb", 6, file, mtime=0) if path.suffix == ".gz" else file as stream:
+            for row in rows:
+                stream.write(json.dumps(row).encode() + b"\n")
