@@ -1,0 +1,84 @@
+"""Runs of batches, and how a sequence of items is packed into one."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from lhotse_samplers.budget import Budget, Costs
+
+
+@dataclass(frozen=True, eq=False)
+class Batches:
+    """Consecutive batches: batch ``i`` is ``items[bounds[i]:bounds[i + 1]]``.
+
+    An item stands for one cut or pair. Only the source that made it knows what it is.
+    """
+
+    items: np.ndarray
+    bounds: np.ndarray
+
+    @classmethod
+    def of_sizes(cls, items: np.ndarray, sizes: Sequence[int] | np.ndarray) -> Batches:
+        return cls(items, np.concatenate(([0], np.cumsum(sizes, dtype=np.int64))))
+
+    @classmethod
+    def join(cls, runs: Sequence[Batches]) -> Batches:
+        if not runs:
+            return cls.of_sizes(np.empty(0, dtype=np.int64), [])
+        items = np.concatenate([run.items for run in runs])
+        return cls.of_sizes(items, np.concatenate([run.sizes for run in runs]))
+
+    @property
+    def sizes(self) -> np.ndarray:
+        return np.diff(self.bounds)
+
+    def __len__(self) -> int:
+        return len(self.bounds) - 1
+
+    def __iter__(self) -> Iterator[np.ndarray]:
+        return map(self.batch, range(len(self)))
+
+    def batch(self, index: int) -> np.ndarray:
+        return self.items[self.bounds[index] : self.bounds[index + 1]]
+
+    def between(self, start: int, stop: int) -> Batches:
+        """The batches from ``start`` up to ``stop``, or up to the last one."""
+        bounds = self.bounds[start : stop + 1]
+        return Batches(self.items[bounds[0] : bounds[-1]], bounds - bounds[0])
+
+    def after(self, count: int) -> Batches:
+        """What is left without the first ``count`` items, which may end inside a batch."""
+        return Batches(self.items[count:], np.concatenate(([0], self.bounds[self.bounds > count] - count)))
+
+    def reordered(self, order: np.ndarray) -> Batches:
+        """The same batches, with batch ``order[i]`` in place ``i``."""
+        sizes = self.sizes[order]
+        moves = self.bounds[order] - (np.cumsum(sizes) - sizes)
+        return Batches.of_sizes(self.items[np.arange(len(self.items)) + np.repeat(moves, sizes)], sizes)
+
+
+def pack(count: int, costs: Costs, budget: Budget, until: int) -> list[int]:
+    """Fill batches greedily from ``count`` items, in order, and return their sizes.
+
+    An item that breaks a limit by itself gets a batch of its own.
+
+    :param until: no batch starts at or after this item.
+    """
+    ordinals = np.arange(1.0, count + 1)
+    sizes: list[int] = []
+    start, span = 0, 64
+    while start < until:
+        room = min(count - start, budget.max_cuts or count)
+        size = span = min(span, room)
+        for cost, limit in costs:
+            ahead = cost[start : start + span]
+            loads = np.maximum.accumulate(ahead) * ordinals[:span] if budget.strict else ahead.cumsum()
+            size = min(size, int(loads.searchsorted(limit, "right")))
+        if size < span or span == room:  # else everything in sight fits: look further ahead
+            sizes.append(max(size, 1))
+            start += sizes[-1]
+        span = 2 * size + 16
+    return sizes

@@ -1,0 +1,137 @@
+"""The limits on one batch."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from numbers import Integral, Real
+from typing import Any, NamedTuple
+
+import numpy as np
+
+UNITS = ("duration", "frames", "samples", "tokens")
+#: What stands between ``max_`` and the unit in a limit's name, by the number of sides.
+SIDE_NAMES = {1: ("",), 2: ("source_", "target_")}
+
+
+class Length(NamedTuple):
+    """One way to measure an example: which of its cuts, in which unit and, for frames, of which field."""
+
+    side: int = 0
+    unit: str = "duration"
+    field: str = "features"
+
+
+#: Gives one float64 length for each item of an array.
+Measure = Callable[[np.ndarray, Length], np.ndarray]
+#: For each limit: what every item costs, and the most that a batch may cost.
+Costs = list[tuple[np.ndarray, float]]
+
+
+@dataclass(frozen=True)
+class Budget:
+    """What one batch may hold. ``sides`` is 1 for single cuts and 2 for pairs."""
+
+    sides: int
+    limits: tuple[tuple[Length, float], ...]
+    max_cuts: int | None
+    strict: bool
+    quadratic_duration: float | None
+
+    @classmethod
+    def from_options(cls, options: Mapping[str, Any], sides: int) -> Budget:
+        """Check and gather a sampler's keyword arguments, such as ``{"max_duration": 600}``."""
+        limits = tuple(_read_limits(options, sides))
+        max_cuts = options.get("max_cuts")
+        if max_cuts is not None:
+            max_cuts = whole_number("max_cuts", max_cuts, least=1)
+        elif not limits:
+            raise ValueError(
+                f"Nothing limits the size of a batch: pass max_{SIDE_NAMES[sides][0]}duration (seconds), "
+                "max_cuts or another finite max_* limit."
+            )
+        quadratic = _positive("quadratic_duration", options.get("quadratic_duration"))
+        if quadratic is not None and all(length.unit != "duration" for length, _ in limits):
+            raise ValueError("quadratic_duration only changes a limit on duration: set one, or leave it out.")
+        return cls(sides, limits, max_cuts, bool(options.get("strict", True)), quadratic)
+
+    def options(self) -> dict[str, Any]:
+        """The inverse of :meth:`from_options`, in plain types and without defaults."""
+        options: dict[str, Any] = {}
+        for length, limit in self.limits:
+            name = f"max_{SIDE_NAMES[self.sides][length.side]}{length.unit}"
+            value = int(limit) if limit.is_integer() else limit
+            options[name] = (
+                {**options.get(name, {}), length.field: value} if length.unit == "frames" else value
+            )
+        if self.max_cuts is not None:
+            options["max_cuts"] = self.max_cuts
+        if self.quadratic_duration is not None:
+            options["quadratic_duration"] = self.quadratic_duration
+        if not self.strict:
+            options["strict"] = False
+        return options
+
+    def __str__(self) -> str:
+        return ", ".join(f"{name}={value}" for name, value in self.options().items())
+
+    def grouping_lengths(self) -> list[Length]:
+        """The length that each side is grouped by: its first limited one, else its duration."""
+        return [
+            next((length for length, _ in self.limits if length.side == side), Length(side))
+            for side in range(self.sides)
+        ]
+
+    def costs(self, items: np.ndarray, measure: Measure) -> Costs:
+        """What each of ``items`` counts for under each limit."""
+        costs = []
+        for length, limit in self.limits:
+            cost = measure(items, length)
+            if length.unit == "duration" and self.quadratic_duration is not None:
+                cost = cost + cost * cost / self.quadratic_duration
+            costs.append((cost, limit))
+        return costs
+
+    def fill(self, batch: np.ndarray, measure: Measure, *, one_more: bool = False) -> float:
+        """The share of its tightest limit that a batch uses; above 1 it breaks that limit.
+
+        :param one_more: count the batch as if it held its longest cut once more.
+        """
+        count = len(batch) + one_more
+        shares = [count / self.max_cuts] if self.max_cuts else []
+        for cost, limit in self.costs(batch, measure):
+            load = count * cost.max() if self.strict else cost.cumsum()[-1] + one_more * cost.max()
+            shares.append(float(load / limit))
+        return max(shares)
+
+
+def whole_number(name: str, value: Any, least: int | None = None) -> int:
+    """Return the option ``name`` as an ``int``, or raise :class:`ValueError`."""
+    if (
+        isinstance(value, bool)
+        or not isinstance(value, Integral)
+        or (least is not None and int(value) < least)
+    ):
+        wanted = {None: "an integer", 0: "a non-negative integer", 1: "a positive integer"}[least]
+        raise ValueError(f"{name} must be {wanted}, got {value!r}.")
+    return int(value)
+
+
+def _positive(name: str, value: Any) -> float | None:
+    if value is None or value == math.inf:
+        return None
+    if isinstance(value, bool) or not isinstance(value, Real) or not float(value) > 0:
+        raise ValueError(f"{name} must be a positive number, got {value!r}. Pass None for no limit.")
+    return float(value)
+
+
+def _read_limits(options: Mapping[str, Any], sides: int) -> Iterator[tuple[Length, float]]:
+    for side, side_name in enumerate(SIDE_NAMES[sides]):
+        for unit in UNITS:
+            name = f"max_{side_name}{unit}"
+            given = options.get(name)
+            by_field = given if unit == "frames" and isinstance(given, Mapping) else {"features": given}
+            for field in sorted(by_field):
+                if (limit := _positive(name, by_field[field])) is not None:
+                    yield Length(side, unit, field), limit

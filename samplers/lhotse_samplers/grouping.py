@@ -1,0 +1,58 @@
+"""Putting items of similar length next to each other.
+
+Only exactly rounded arithmetic, running sums and stable sorts are used: unlike logarithms and
+numpy's ``sum``, they give the same bits on every machine.
+"""
+
+from __future__ import annotations
+
+import math
+
+import numpy as np
+
+from lhotse_samplers.budget import Budget, Costs, Measure
+
+# Two batch mates share a window again next epoch with a chance of one in the number of windows,
+# while padding falls with the batches in a window. Pairs need more batches for the same padding.
+_MOST_WINDOWS = {1: 10, 2: 5}
+_BATCHES_PER_WINDOW = {1: 100, 2: 200}
+
+
+def window_size(items: np.ndarray, measure: Measure, budget: Budget) -> int:
+    """How many of a shuffled epoch's ``items`` to group at a time, when the user has not said."""
+    sample = items[:10_000]
+    batches = len(items) * _mean_share(len(sample), budget.costs(sample, measure), budget)
+    windows = min(max(int(batches) // _BATCHES_PER_WINDOW[budget.sides], 2), _MOST_WINDOWS[budget.sides])
+    return -(-len(items) // windows)
+
+
+def order_by_length(items: np.ndarray, measure: Measure, budget: Budget, costs: Costs) -> np.ndarray:
+    """An order of ``items`` in which neighbours have similar lengths on every side."""
+    lengths = [measure(items, length) for length in budget.grouping_lengths()]
+    if budget.sides == 1:
+        return np.argsort(lengths[0], kind="stable")
+    batches = len(items) * _mean_share(len(items), costs, budget)
+    return _serpentine(lengths[0], lengths[1], batches)
+
+
+def _serpentine(source: np.ndarray, target: np.ndarray, batches: float) -> np.ndarray:
+    """Cut the plane of lengths into strips by source, and walk up and down them by target."""
+    by_source = np.argsort(source, kind="stable")
+    # Strips of equal population are too wide where cuts are rare, and strips of equal width are at
+    # the mercy of one outlier. Their mean is neither.
+    root = np.sqrt(source[by_source])
+    by_width = (root - root[0]) / ((root[-1] - root[0]) or 1.0)
+    by_population = np.searchsorted(root, root) / len(root)
+    strips = max(round(math.sqrt(batches)), 1)
+    strip = ((by_width + by_population) * (strips / 2)).astype(np.int64)
+    strip = np.cumsum(np.diff(strip, prepend=0) > 0)  # numbered without gaps, so that directions alternate
+    along = np.where(strip % 2, -target[by_source], target[by_source])
+    return by_source[np.lexsort((along, strip))]
+
+
+def _mean_share(count: int, costs: Costs, budget: Budget) -> float:
+    """The share of a batch that one item takes, on average."""
+    shares = np.full(count, 1 / budget.max_cuts if budget.max_cuts else 0.0)
+    for cost, limit in costs:
+        shares = np.maximum(shares, np.minimum(cost / limit, 1.0))
+    return float(shares.cumsum()[-1]) / count

@@ -1,0 +1,51 @@
+"""How long a cut is, in each unit that a limit can have."""
+
+from __future__ import annotations
+
+import math
+from numbers import Real
+
+from lhotse.array import TemporalArray, seconds_to_frames
+from lhotse.cut import Cut
+from lhotse.cut.data import DataCut
+
+from lhotse_samplers.budget import Length
+
+_REMEDIES = {
+    "duration": "Repair the cut, or remove it.",
+    "frames": "Compute features first, or name another field, as in max_frames={'snac': 7000}.",
+    "samples": "It needs a recording; otherwise limit duration or frames.",
+    "tokens": "Set cut.num_tokens on every cut, or use another limit.",
+}
+
+
+def length_of(cut: Cut, length: Length) -> float:
+    """The cut's length in seconds, frames, samples or tokens. Reads no audio and no array.
+
+    :raises ValueError: if the cut has no such length.
+    """
+    if length.unit == "frames" and length.field != "features":
+        return _frames_of_field(cut, length.field)
+    attribute = "duration" if length.unit == "duration" else f"num_{length.unit}"
+    value = getattr(cut, attribute, None)
+    if not isinstance(value, (float, int, Real)) or not 0 <= float(value) < math.inf:
+        raise ValueError(
+            f"Cut {cut.id!r} has no usable {attribute} (got {value!r}). {_REMEDIES[length.unit]}"
+        )
+    return float(value)
+
+
+def _frames_of_field(cut: Cut, field: str) -> int:
+    """As many frames as ``cut.load_custom(field)`` returns."""
+    array = getattr(cut, field, None)
+    if not isinstance(array, TemporalArray):
+        present = [name for name, value in (cut.custom or {}).items() if isinstance(value, TemporalArray)]
+        raise ValueError(
+            f"Cut {cut.id!r} has no temporal array {field!r} to count frames of; it has {present or 'none'}. "
+            "Extract that field first, or name another in the limit on frames."
+        )
+    frames = seconds_to_frames(cut.duration, array.frame_shift)
+    if not isinstance(cut, DataCut):  # mixed and padding cuts pad the array to their own duration
+        return frames
+    skipped = seconds_to_frames(max(cut.start - array.start, 0.0), array.frame_shift)
+    return max(min(frames, array.num_frames - skipped), 0)

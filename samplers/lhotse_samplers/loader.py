@@ -1,0 +1,170 @@
+"""A DataLoader that knows how many batches were consumed."""
+
+from __future__ import annotations
+
+import copy
+from collections import deque
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from lhotse.dataset.sampling.base import CutSampler
+from torch.utils.data import DataLoader, IterableDataset
+
+from lhotse_samplers.base import PlannedSampler
+from lhotse_samplers.reader import Batch
+
+
+class ResumableDataLoader(DataLoader):
+    """A :class:`~torch.utils.data.DataLoader` whose state counts consumed batches, not prefetched ones.
+
+    A batch is consumed once the loop has received it. With a sampler of this package,
+    ``loader.sampler.state_dict()`` is the same as ``loader.state_dict()``. With any other Lhotse
+    sampler, such as a ``ZipSampler`` around ours, only the loader's state leaves out what was prefetched.
+
+    :param dataset: maps a batch of cuts to a training batch, as Lhotse's datasets do.
+    :param sampler: yields the batches of cuts.
+    :param options: those of ``DataLoader``, such as ``num_workers`` and ``pin_memory``.
+    """
+
+    def __init__(self, dataset: Any, sampler: CutSampler, **options: Any) -> None:
+        if not isinstance(sampler, CutSampler):
+            raise TypeError(f"sampler must be a Lhotse CutSampler, got {type(sampler).__name__}.")
+        if isinstance(dataset, IterableDataset):
+            raise TypeError(
+                "ResumableDataLoader needs a dataset that is indexed by cuts, not an IterableDataset."
+            )
+        if options.pop("batch_size", None) is not None:
+            raise ValueError("The sampler makes the batches: leave batch_size out, and give it max_cuts.")
+        if not options.get("in_order", True):
+            raise ValueError("Batches that arrive out of order cannot be resumed: leave in_order out.")
+        self._feed = _PlannedFeed(sampler) if isinstance(sampler, PlannedSampler) else _SnapshotFeed(sampler)
+        super().__init__(dataset, batch_size=None, sampler=sampler, **options)
+
+    def state_dict(self) -> dict[str, Any]:
+        """The sampler's state after the last batch that the loop received."""
+        return self._feed.state_dict()
+
+    def load_state_dict(self, state_dict: Mapping[str, Any], *, keep_limits: bool = False) -> None:
+        """Continue from a loader's or a sampler's state, with any number of workers.
+
+        :param keep_limits: see :meth:`SingleCutSampler.load_state_dict`.
+        """
+        self._feed.load_state_dict(state_dict, keep_limits)
+
+    def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
+        self._feed.start()
+        return _CountingIterator(super().__iter__(), self._feed)
+
+    def __len__(self) -> int:
+        return len(self._feed.sampler)
+
+    @property
+    def _index_sampler(self) -> Any:
+        return self._feed  # what torch draws from, in place of the sampler
+
+
+class _PlannedFeed:
+    """Reads ahead of one of our samplers, which moves only when a batch is consumed."""
+
+    def __init__(self, sampler: PlannedSampler) -> None:
+        self.sampler = sampler
+        #: One receipt for each batch that is drawn but not consumed.
+        self.pending: deque[Any] = deque()
+
+    def start(self) -> None:
+        iter(self.sampler)
+        self.pending = deque()
+        self._expected = self.sampler._position
+
+    def __iter__(self) -> Iterator[Batch]:
+        for batch, progress in self.sampler._take_reader():
+            self.pending.append(progress)
+            yield batch
+
+    def is_current(self) -> bool:
+        return self.sampler._position is self._expected
+
+    def consume(self, receipt: Any) -> None:
+        self.sampler._advance(receipt)
+        self._expected = self.sampler._position
+
+    def finish(self) -> None:
+        self.sampler._finish()
+        self._expected = self.sampler._position
+
+    def state_dict(self) -> dict[str, Any]:
+        return self.sampler.state_dict()
+
+    def load_state_dict(self, state: Mapping[str, Any], keep_limits: bool) -> None:
+        self.sampler.load_state_dict(state, keep_limits=keep_limits)
+
+
+class _SnapshotFeed:
+    """Draws from any Lhotse sampler, and keeps its state after each batch until that is consumed."""
+
+    def __init__(self, sampler: CutSampler) -> None:
+        self.sampler = sampler
+        self.pending: deque[Any] = deque()
+        self._consumed: dict[str, Any] | None = None
+        self._epoch = sampler.epoch
+
+    def start(self) -> None:
+        self._batches = iter(self.sampler)
+        self.pending = deque()
+        self._consumed, self._epoch = self.sampler.state_dict(), self.sampler.epoch
+
+    def __iter__(self) -> Iterator[Batch]:
+        while (batch := next(self._batches, None)) is not None:
+            self.pending.append(self.sampler.state_dict())
+            yield batch
+
+    def is_current(self) -> bool:
+        return self._consumed is not None and self.sampler.epoch == self._epoch
+
+    def consume(self, receipt: Any) -> None:
+        self._consumed = receipt
+
+    def finish(self) -> None:
+        self._consumed = None
+
+    def state_dict(self) -> dict[str, Any]:
+        if self._consumed is not None and self.is_current():
+            return copy.deepcopy(self._consumed)
+        return self.sampler.state_dict()
+
+    def load_state_dict(self, state: Mapping[str, Any], keep_limits: bool) -> None:
+        if keep_limits:
+            raise ValueError(
+                f"keep_limits needs a sampler of lhotse_samplers, not a {type(self.sampler).__name__}."
+            )
+        self.sampler.load_state_dict(copy.deepcopy(state))  # Lhotse's samplers empty their argument
+        self._consumed = None
+
+
+class _CountingIterator(Iterator[Any]):
+    """Hands out torch's batches, and tells the feed about each."""
+
+    def __init__(self, batches: Iterator[Any], feed: _PlannedFeed | _SnapshotFeed) -> None:
+        self._batches, self._feed, self._pending = batches, feed, feed.pending
+        self._ended = False
+
+    def __next__(self) -> Any:
+        if self._ended:
+            raise StopIteration
+        if self._pending is not self._feed.pending or not self._feed.is_current():
+            raise RuntimeError(
+                "The sampler was moved while this loop was running, by set_epoch(), load_state_dict() or "
+                "another loop over it. Start a new loop over the loader."
+            )
+        try:
+            batch = next(self._batches)
+        except StopIteration:
+            self._ended = True
+            self._feed.finish()
+            raise
+        except Exception:
+            if self._pending:  # the dataset failed: a state saved now has that batch still to come
+                self._pending.popleft()
+            raise
+        self._feed.consume(self._pending.popleft())
+        return batch

@@ -1,0 +1,121 @@
+"""Turning the planned steps into one rank's batches of cuts."""
+
+from __future__ import annotations
+
+import copy
+import os
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import numpy as np
+from lhotse import CutSet
+from lhotse.cut import Cut
+from lhotse.dataset.sampling.base import attach_dataloading_info, mark_as_duplicate
+
+from lhotse_samplers.plan import Settings
+from lhotse_samplers.source import Source
+from lhotse_samplers.state import Position
+from lhotse_samplers.steps import Step
+from lhotse_samplers.streamed import CHECKSUM_MODULUS
+
+#: A CutSet, a tuple of two, or whatever a function given to ``map`` makes of them.
+Batch = Any
+
+
+class Progress(NamedTuple):
+    """What changes once a batch is consumed."""
+
+    position: Position
+    own_cuts: int
+    dropped_batches: int
+
+
+class Reader(Iterator[tuple[Batch, Progress]]):
+    """One pass from a position to the end of its epoch."""
+
+    def __init__(
+        self,
+        source: Source,
+        settings: Settings,
+        position: Position,
+        world_size: int,
+        rank: int,
+        transforms: Sequence[Callable[[Batch], Batch]],
+    ) -> None:
+        self.process = os.getpid()
+        self._source, self._settings, self._position = source, settings, position
+        self._world_size, self._rank, self._transforms = world_size, rank, transforms
+        self._steps = iter(()) if position.finished else source.steps(settings, position, world_size)
+        self._warned_of_long_cut = False
+
+    def __next__(self) -> tuple[Batch, Progress]:
+        step = next(self._steps, None)
+        if step is None:
+            if not self._position.steps and not self._position.finished:
+                self._explain_empty_epoch()
+            raise StopIteration
+        items, earlier_copies = step.share(self._rank)
+        self._position = self._after(step)  # first, since the user's functions may change the cuts
+        batch = self._build(items, earlier_copies)
+        return batch, Progress(self._position, len(items), len(step.dropped) if step.dropped else 0)
+
+    def _after(self, step: Step) -> Position:
+        repeated = self._world_size - len(step.batches)
+        if repeated:
+            warnings.warn(
+                f"Too few cuts are left to give each of {self._world_size} ranks a last batch: {repeated} "
+                "repeated, with '_dup' in their ids. drop_last=True leaves that step out instead.",
+                stacklevel=4,
+            )
+        return replace(
+            self._position,
+            cuts=self._position.cuts + len(step.batches.items),
+            steps=self._position.steps + 1,
+            finished=step.last,
+            checksum=(self._position.checksum + self._source.checksum(step.batches.items)) % CHECKSUM_MODULUS,
+            discarded=self._source.rejected + (len(step.dropped.items) if step.dropped else 0),
+            repeated=repeated,
+        )
+
+    def _build(self, items: np.ndarray, earlier_copies: int) -> Batch:
+        sides = self._source.read(items)
+        if len(items) == 1:
+            self._warn_if_too_long(items, sides[0][0])
+        if earlier_copies:
+            sides = [[_duplicate(cut, earlier_copies - 1) for cut in cuts] for cuts in sides]
+        batch: Batch = CutSet(sides[0]) if len(sides) == 1 else tuple(map(CutSet, sides))
+        for transform in self._transforms:
+            batch = transform(batch)
+        # Lhotse's wrappers look for the info on whatever iterating the batch gives: a pair's two CutSets.
+        if isinstance(batch, (CutSet, tuple)):
+            attach_dataloading_info(batch, self._rank, self._world_size)
+        if isinstance(batch, tuple):
+            for cuts in batch:
+                attach_dataloading_info(cuts, self._rank, self._world_size)
+        return batch
+
+    def _warn_if_too_long(self, items: np.ndarray, cut: Cut) -> None:
+        budget = self._settings.budget
+        if not self._warned_of_long_cut and budget.fill(items, self._source.measure) > 1:
+            self._warned_of_long_cut = True
+            warnings.warn(
+                f"Cut {cut.id!r} alone exceeds the limits ({budget}), so it forms a batch of its own, as "
+                "will any other such cut. Raise the limits, or remove long cuts with filter().",
+                stacklevel=5,
+            )
+
+    def _explain_empty_epoch(self) -> None:
+        if self._settings.drop_last:
+            raise ValueError(
+                f"drop_last=True leaves this epoch empty: the cuts make fewer full batches "
+                f"({self._settings.budget}) than there are ranks ({self._world_size}). "
+                "Lower the limits, or pass drop_last=False."
+            )
+        cause = "filter() rejects every cut" if self._source.rejected else "there are no cuts"
+        warnings.warn(f"The sampler's epoch is empty: {cause}.", stacklevel=4)
+
+
+def _duplicate(cut: Cut, number: int) -> Cut:
+    return copy.deepcopy(cut).with_id(mark_as_duplicate(number)(cut.id))

@@ -1,0 +1,96 @@
+"""Dealing batches to ranks: a step is the next ``world_size`` batches.
+
+Every rule here looks only at the batches still to come. Dealing again from any step's end therefore
+gives the same steps, and a cursor that counts cuts is all that a resumed run needs.
+"""
+
+from __future__ import annotations
+
+import heapq
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from lhotse_samplers.batches import Batches
+from lhotse_samplers.budget import Measure
+from lhotse_samplers.plan import Settings
+
+
+class Step(NamedTuple):
+    """One batch for each rank. Only the last step may have fewer, which are then single cuts."""
+
+    batches: Batches
+    last: bool = False
+    #: What ``drop_last`` leaves out after this step.
+    dropped: Batches | None = None
+
+    def share(self, rank: int) -> tuple[np.ndarray, int]:
+        """The rank's items, and how many lower ranks have them too."""
+        copy, index = divmod(rank, len(self.batches))
+        return self.batches.batch(index), copy
+
+
+def deal(
+    runs: Iterable[Batches], measure: Measure, settings: Settings, world_size: int, lookahead: int
+) -> Iterator[Step]:
+    """Deal batches as they arrive, holding back enough to even out the end.
+
+    :param lookahead: the number of items beyond which no more are held back for that.
+    """
+    held: Batches | None = None
+    for run in runs:
+        held = run if held is None else Batches.join([held, run])
+        batches_after = np.arange(len(held), -1, -1)
+        items_after = len(held.items) - held.bounds
+        can_split = (items_after - batches_after >= world_size - 1) | (items_after >= lookahead)
+        free = np.flatnonzero(can_split & (batches_after > world_size))
+        dealt = int(free[-1]) // world_size * world_size if len(free) else 0
+        for start in range(0, dealt, world_size):
+            yield Step(held.between(start, start + world_size))
+        held = held.between(dealt, len(held))
+    if held is not None:
+        yield from deal_to_the_end(held, measure, settings, world_size)
+
+
+def deal_to_the_end(rest: Batches, measure: Measure, settings: Settings, world_size: int) -> Iterator[Step]:
+    """Deal all the batches that the epoch has left."""
+    kept, dropped = even_out(rest, measure, settings, world_size)
+    for start in range(0, len(kept), world_size):
+        last = start + world_size >= len(kept)
+        yield Step(kept.between(start, start + world_size), last, dropped if last else None)
+
+
+def even_out(
+    rest: Batches, measure: Measure, settings: Settings, world_size: int
+) -> tuple[Batches, Batches | None]:
+    """Split or drop batches at the epoch's end until they make whole steps; return (kept, dropped)."""
+    count = len(rest)
+    if settings.drop_last and count:
+        count -= settings.budget.fill(rest.batch(count - 1), measure, one_more=True) <= 1
+        count -= count % world_size
+        return rest.between(0, count), rest.between(count, len(rest))
+    whole = count - count % world_size
+    if whole == count:
+        return rest, None
+    tail = rest.between(whole, count)
+    if len(tail.items) >= world_size:
+        sizes = [*rest.sizes[:whole].tolist(), *_split_evenly(tail.sizes.tolist(), world_size)]
+        return Batches.of_sizes(rest.items, sizes), None
+    # The last batches have too few cuts to go round: take single cuts off earlier ones too.
+    is_bound = np.zeros(len(rest.items) + 1, dtype=bool)
+    is_bound[rest.bounds] = True
+    is_bound[np.flatnonzero(~is_bound)[len(tail) - world_size :]] = True
+    return Batches(rest.items, np.flatnonzero(is_bound)), None
+
+
+def _split_evenly(sizes: list[int], total: int) -> list[int]:
+    """Split batches of these sizes into ``total`` non-empty ones, each about as often as the others."""
+    parts = [1] * len(sizes)
+    queue = sorted((1, -size, index) for index, size in enumerate(sizes) if size > 1)
+    for _ in range(total - len(sizes)):
+        *_, index = heapq.heappop(queue)
+        parts[index] += 1
+        if parts[index] < sizes[index]:
+            heapq.heappush(queue, (parts[index], -sizes[index], index))
+    return [(size + part) // n for size, n in zip(sizes, parts, strict=True) for part in range(n)]

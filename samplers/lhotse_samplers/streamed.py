@@ -1,0 +1,118 @@
+"""A source that can only be read from its start: it plans window by window, and resumes by replay."""
+
+from __future__ import annotations
+
+import zlib
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
+from itertools import chain, islice, zip_longest
+
+import numpy as np
+from lhotse import CutSet
+from lhotse.cut import Cut
+
+from lhotse_samplers.budget import Budget, Length
+from lhotse_samplers.lazy import repeats_ids, replayable
+from lhotse_samplers.lengths import length_of
+from lhotse_samplers.plan import Settings, plan_epoch, skip
+from lhotse_samplers.shuffle import derive_key, permutation
+from lhotse_samplers.state import Fingerprint, Position, other_data
+from lhotse_samplers.steps import Step, deal
+
+#: By the number of sides.
+DEFAULT_BUFFER_SIZE = {1: 20_000, 2: 40_000}
+CHECKSUM_MODULUS = 1 << 48  # exact in any JSON reader
+
+
+class StreamedSource:
+    """One lazy CutSet, or two in step. An item is a tuple with one cut for each side."""
+
+    def __init__(self, sides: list[CutSet]) -> None:
+        self._sides = sides
+        self._predicates: list[Callable[[Cut], bool]] = []
+        #: How many items the filters have turned down in the latest pass.
+        self.rejected = 0
+
+    def filter(self, predicate: Callable[[Cut], bool]) -> None:
+        self._predicates.append(predicate)
+
+    def measure(self, items: np.ndarray, length: Length) -> np.ndarray:
+        return np.array([length_of(item[length.side], length) for item in items], dtype=np.float64)
+
+    def read(self, items: np.ndarray) -> list[list[Cut]]:
+        """The cuts of each side."""
+        return [list(cuts) for cuts in zip(*items, strict=True)]
+
+    def checksum(self, items: np.ndarray) -> int:
+        """A sum over the items' ids and durations, so that it can be taken in pieces."""
+        texts = (f"{cut.id} {cut.duration:.6f}" for item in items for cut in item)
+        return sum(zlib.crc32(text.encode(errors="surrogatepass")) for text in texts)
+
+    def fingerprint(self, budgets: Iterable[Budget]) -> Fingerprint:
+        return {"input": "streamed"}
+
+    def steps(self, settings: Settings, position: Position, world_size: int) -> Iterator[Step]:
+        """The steps after ``position``. Replays the stream up to there before it returns."""
+        size = settings.buffer_size or DEFAULT_BUFFER_SIZE[len(self._sides)]
+        replayed = checksum = 0
+
+        def on_skip(items: np.ndarray) -> None:
+            nonlocal replayed, checksum
+            replayed += len(items)
+            checksum = (checksum + self.checksum(items)) % CHECKSUM_MODULUS
+
+        windows = self._windows(settings, position.epoch, size)
+        runs = plan_epoch(
+            windows, self.measure, settings, position.epoch, position.earlier, lambda _: size, on_skip
+        )
+        runs = skip(runs, position.cuts, on_skip)
+        first = list(islice(runs, 1))
+        if replayed < position.cuts_in_epoch:
+            raise other_data(
+                f"the stream ends after {replayed} cuts, and {position.cuts_in_epoch} were consumed"
+            )
+        if checksum != position.checksum:
+            raise other_data(f"the stream's first {replayed} cuts differ in their ids, durations or order")
+        lookahead = max(size, DEFAULT_BUFFER_SIZE[1])
+        return deal(chain(iter(first), runs), self.measure, settings, world_size, lookahead)
+
+    def _windows(self, settings: Settings, epoch: int, size: int) -> Iterator[np.ndarray]:
+        examples = self._examples(derive_key("stream", settings.seed, epoch), epoch)
+        ids_may_repeat = repeats_ids(self._sides[0])
+        number = 0
+        while len(window := np.fromiter(islice(examples, size), dtype=object)):
+            if not ids_may_repeat:
+                _refuse_duplicates(window)
+            if settings.shuffle:
+                window = window[permutation(len(window), derive_key("cuts", settings.seed, epoch, number))]
+            yield window
+            number += 1
+
+    def _examples(self, key: int, epoch: int) -> Iterator[tuple[Cut, ...]]:
+        self.rejected = 0
+        streams = [replayable(side, key, epoch) for side in self._sides]
+        for number, example in enumerate(zip_longest(*streams), start=1):
+            if len(example) == 2:
+                _check_pair(number, *example)
+            if all(predicate(cut) for predicate in self._predicates for cut in example):
+                yield example
+            else:
+                self.rejected += 1
+
+
+def _check_pair(number: int, source: Cut | None, target: Cut | None) -> None:
+    if source is None or target is None or source.id != target.id:
+        found = ["has ended" if cut is None else f"has id {cut.id!r}" for cut in (source, target)]
+        raise ValueError(
+            f"At pair {number} the source {found[0]} but the target {found[1]}. Streamed sides need the same "
+            "ids in the same order; eager CutSets and plain manifest files are joined by id in any order."
+        )
+
+
+def _refuse_duplicates(window: np.ndarray) -> None:
+    cut_id, count = Counter(item[0].id for item in window).most_common(1)[0]
+    if count > 1:
+        raise ValueError(
+            f"Duplicate cut id {cut_id!r}: the stream gives it {count} times. "
+            "Remove the copies, or give them ids of their own with CutSet.modify_ids()."
+        )
