@@ -63,7 +63,8 @@ PAIRS = {
     ),
     "leap-year": (
         "Why do we need leap years at all?",
-        "The earth takes about six hours more than a calendar year to circle the sun, and those hours add up.",
+        "The earth takes about six hours more than a calendar year to circle the sun, "
+        "and those hours add up.",
     ),
     "cactus": (
         "How often should I water the little cactus on my kitchen window?",
