@@ -1,0 +1,82 @@
+"""What every command that reads a corpus shares: its options, and the report of rejected rows."""
+
+import functools
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import click
+
+from lhotse_ext.errors import Rejection
+
+_SHOWN_REJECTIONS = 5
+_DELIMITER_NAMES = {"tab": "\t", "\\t": "\t", "pipe": "|", "comma": ",", "semicolon": ";"}
+
+
+def _parse_columns(
+    _: click.Context, __: click.Parameter, values: Sequence[str]
+) -> dict[str, str | int | None]:
+    columns: dict[str, str | int | None] = {}
+    for value in values:
+        role, equals, column = (word.strip() for word in value.partition("="))
+        if not equals:
+            raise click.BadParameter(f"{value!r} is not ROLE=COLUMN, such as text=3 or speaker=client_id.")
+        if role in columns:
+            raise click.BadParameter(f"{role} is given twice.")
+        columns[role] = int(column) if column.isdecimal() else column or None
+    return columns
+
+
+def _parse_delimiter(_: click.Context, __: click.Parameter, value: str | None) -> str | None:
+    return value and _DELIMITER_NAMES.get(value.lower(), value)
+
+
+def corpus_options(command: Callable[..., Any]) -> Callable[..., Any]:
+    """Add the options that override what is inferred. The command gets them as ``options: CorpusOptions``."""
+
+    @click.option(
+        "--column",
+        "columns",
+        multiple=True,
+        metavar="ROLE=COLUMN",
+        callback=_parse_columns,
+        help="The table's column for a role, by name or by number from 1; empty for none. Roles: id, split, "
+        "audio, text, speaker, language, gender, start, end, duration; for pairs source_audio, target_text "
+        "and so on. Repeatable.",
+    )
+    @click.option(
+        "--audio-dir",
+        type=click.Path(exists=True, file_okay=False, path_type=Path),
+        help="The folder that the corpus's audio paths start from.",
+    )
+    @click.option("--encoding", metavar="NAME", help="The text encoding, such as cp1251.")
+    @click.option(
+        "--delimiter", metavar="CHAR", callback=_parse_delimiter, help="The field separator, or 'tab'."
+    )
+    @click.option("--header/--no-header", default=None, help="Whether the table has a row of column names.")
+    @click.option(
+        "--quoting/--no-quoting", default=None, help="Whether double quotes enclose fields, as in CSV."
+    )
+    @functools.wraps(command)
+    def with_options(*args: Any, **kwargs: Any) -> Any:
+        from lhotse_ext.corpora import CorpusOptions
+
+        names = ("columns", "audio_dir", "encoding", "delimiter", "header", "quoting")
+        options = CorpusOptions(**{name: kwargs.pop(name) for name in names})
+        return command(*args, options=options, **kwargs)
+
+    return with_options
+
+
+def print_rejections(rejected: Sequence[Rejection], listed_in: Path | None = None) -> None:
+    """Print a count and the first few rejections to standard error; nothing if there are none.
+
+    :param listed_in: the file that has them all, if there is one.
+    """
+    if not rejected:
+        return
+    click.echo(f"Rejected {len(rejected):,}" + (f", listed in {listed_in}:" if listed_in else ":"), err=True)
+    for rejection in rejected[:_SHOWN_REJECTIONS]:
+        click.echo(f"  {rejection.id}: {rejection.reason}", err=True)
+    if len(rejected) > _SHOWN_REJECTIONS:
+        click.echo(f"  and {len(rejected) - _SHOWN_REJECTIONS:,} more", err=True)

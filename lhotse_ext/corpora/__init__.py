@@ -1,0 +1,13 @@
+"""Corpora as people keep them, read into CutSets.
+
+``reading`` picks a reader. Folders go through ``layout``, Lhotse's files through ``manifests`` and audio with
+text files beside it through ``sidecars``. A table passes through ``lines``, then ``delimited`` or
+``jsonrows``, then ``columns`` and ``tables``. Tables and sidecars both end in ``entries``, which makes cuts.
+"""
+
+from lhotse_ext.corpora.corpus import Corpus
+from lhotse_ext.corpora.options import CorpusOptions
+from lhotse_ext.corpora.reading import read_corpus
+from lhotse_ext.corpora.writing import prepare
+
+__all__ = ["Corpus", "CorpusOptions", "prepare", "read_corpus"]

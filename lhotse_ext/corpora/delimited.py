@@ -1,0 +1,134 @@
+"""Pipe, tab, semicolon and comma tables: finding the delimiter, the header and the data rows."""
+
+import logging
+import re
+from collections import Counter
+from pathlib import Path
+
+from lhotse_ext.corpora.guessing import resemblance
+from lhotse_ext.corpora.lines import tidy
+from lhotse_ext.corpora.names import fold, has_audio_suffix, meaning_of
+from lhotse_ext.corpora.options import CorpusOptions
+from lhotse_ext.corpora.records import AudioTest, Splitter
+from lhotse_ext.corpora.rows import Row, Table
+from lhotse_ext.errors import DataError
+
+DELIMITERS = "\t|;,"  # A tie goes to the one that is rarest in prose.
+#: How many rows of titles and export details may come before a header.
+MAX_TITLE_ROWS = 30
+
+_log = logging.getLogger(__name__)
+
+
+def parse_delimited(path: Path, lines: list[str], options: CorpusOptions, exists: AudioTest) -> Table:
+    """Split a table into its header and rows.
+
+    :param exists: says whether a cell names an audio file that is there, which settles most doubts.
+    """
+
+    def is_audio(cell: str) -> bool:
+        return has_audio_suffix(cell) or exists(tidy(cell))
+
+    delimiter = options.delimiter
+    if declared := re.fullmatch(r'"?sep=(.)"?\s*', lines[0], re.IGNORECASE):  # Excel's convention.
+        delimiter, lines = delimiter or declared[1], ["", *lines[1:]]
+    delimiter = delimiter or _infer_delimiter(path, lines, options, exists)
+    rows = [row for row in Splitter(lines, delimiter, options.quoting, is_audio) if any(map(tidy, row.cells))]
+    start = _find_header(rows, options, is_audio)
+    if start is None:
+        names, rows = None, _drop_titles(path, rows, is_audio)
+        width = _usual_width(rows)
+    else:
+        header = rows[start].cells
+        names, width = [tidy(name) for name in header], len(header)
+        rows = [row for row in rows[start + 1 :] if row.cells != header]  # Joined files repeat the header.
+    ends_in_text = names is not None and (meaning_of(names[-1]) or ("",))[0].endswith("text")
+    return Table(path, names, width, [_fit(row, width, delimiter, ends_in_text) for row in rows])
+
+
+def _infer_delimiter(path: Path, lines: list[str], options: CorpusOptions, exists: AudioTest) -> str:
+    head = [line for line in lines[:1000] if line.strip()][:200]
+
+    def evidence(delimiter: str) -> tuple[int, int, int, int]:
+        records = Splitter(head, delimiter, options.quoting, has_audio_suffix)
+        rows = [[tidy(cell) for cell in row.cells] for row in records if len(row.cells) > 1]
+        found = sum(any(map(exists, cells)) for cells in rows)
+        named = max((_count_names(cells, options) for cells in rows[:MAX_TITLE_ROWS]), default=0)
+        regular = max(Counter(map(len, rows)).values(), default=0)
+        one_word_first = sum(" " not in cells[0] for cells in rows)
+        return found, named if named > 1 else 0, regular, one_word_first
+
+    best = max(DELIMITERS, key=evidence)
+    if not any(best in line for line in head):
+        raise DataError(
+            f"{path}: no '|', tab, ';' or ',' separates its fields. A table needs a column of audio files "
+            "and one of transcripts. If another character separates them, name it with --delimiter."
+        )
+    return best
+
+
+def _count_names(cells: list[str], options: CorpusOptions) -> int:
+    """How many different cells are usual column names, or names that the user gave."""
+    given = {fold(name) for name in options.columns.values() if isinstance(name, str)}
+    return len({fold(cell) for cell in cells if meaning_of(cell) or fold(cell) in given})
+
+
+def _find_header(rows: list[Row], options: CorpusOptions, is_audio: AudioTest) -> int | None:
+    """The header's position in ``rows``, if there is one."""
+    if options.header is False or not rows:
+        return None
+    head = rows[:MAX_TITLE_ROWS]
+    first_data = next((i for i, row in enumerate(head) if any(map(is_audio, row.cells))), len(head))
+    above = [i for i in range(first_data) if sum(map(bool, map(tidy, head[i].cells))) > 1]
+    counts = {i: _count_names(head[i].cells, options) for i in above}
+    best = max(reversed(above), key=counts.__getitem__, default=None)
+    if best is not None and counts[best] > 1:
+        return best
+    if options.header or any(isinstance(name, str) for name in options.columns.values()):
+        width = _usual_width(rows)
+        named = best if best is not None and counts[best] else None
+        return next((i for i in above if len(head[i].cells) == width), 0) if named is None else named
+    if above and first_data < len(head):
+        # Unknown names are a header only if the one over the audio cannot be a missing file's.
+        column = next(i for i, cell in enumerate(head[first_data].cells) if is_audio(cell))
+        name = head[above[-1]].cell(column)
+        all_suffixed = all(has_audio_suffix(row.cell(column)) for row in head[first_data:])
+        if meaning_of(name) or (all_suffixed and not re.search(r"[\d./\\]", name)):
+            return above[-1]
+    return None
+
+
+def _drop_titles(path: Path, rows: list[Row], is_audio: AudioTest) -> list[Row]:
+    """Drop the leading rows of a table without a header that are comments, or a lone cell naming no audio."""
+    for count, row in enumerate(rows[:MAX_TITLE_ROWS]):
+        filled = [cell for cell in map(tidy, row.cells) if cell]
+        if any(map(is_audio, filled)) or not (len(filled) == 1 or filled[0].startswith("#")):
+            for title in rows[:count]:
+                _log.warning(f"{path}, line {title.line}: skipped as a title: {title.cells[0][:60]!r}")
+            return rows[count:]
+    return rows
+
+
+def _usual_width(rows: list[Row]) -> int:
+    widths = Counter(len(row.cells) for row in rows if len(row.cells) > 1)
+    width = max(widths, key=lambda count: (widths[count], count), default=1)
+    # LJSpeech tables may give the normalised text only where it differs.
+    longer = [row.cells for row in rows if len(row.cells) == 3][:100] if width == 2 else []
+    return 3 if resemblance([(cells[1], cells[2]) for cells in longer]) > 0.5 else width
+
+
+def _fit(row: Row, width: int, delimiter: str, ends_in_text: bool) -> Row:
+    """Tidy a row's cells, and mend or mark a row that has too many."""
+    cells, problem = row.cells[:width], None
+    surplus = row.cells[width:]
+    if any(map(tidy, surplus)):
+        # "a.wav,Yes, please": a delimiter that is spaced like punctuation, unlike the real one before it.
+        is_prose = all(cell[:1] in ("", " ") for cell in surplus) and not cells[-1].startswith(" ")
+        if ends_in_text and delimiter in ",;" and is_prose:
+            cells[-1] = delimiter.join([cells[-1], *surplus])
+        else:
+            problem = (
+                f"{len(row.cells)} fields where the table has {width}. If a value holds {delimiter!r}, "
+                "enclose it in double quotes, and double the quotes inside it."
+            )
+    return Row(row.line, [tidy(cell) for cell in cells], problem)

@@ -1,0 +1,134 @@
+"""Telling transcripts from speakers and numbers by their values, for columns that have no known name."""
+
+import logging
+import re
+from difflib import SequenceMatcher
+from itertools import combinations
+from statistics import fmean
+
+from lhotse_ext.corpora.names import has_audio_suffix
+from lhotse_ext.corpora.rows import Table
+from lhotse_ext.errors import DataError
+
+_log = logging.getLogger(__name__)
+_NUMBER = re.compile(r"[-+]?[\d.,:]+")
+_LANGUAGE = re.compile(r"[a-z]{2}([-_][A-Za-z]{2})?|[A-Z]{2}")
+# Scripts that put no spaces between words: Thai to Myanmar, kana, and Chinese characters.
+_UNSPACED = re.compile("[\u0e00-\u109f\u3040-\u30ff\u3400-\u9fff]")
+
+
+def guess_text(table: Table, audio: int, taken: set[int]) -> list[int]:
+    """The transcript's column in a table without a header, then one to use where that is empty.
+
+    :raises DataError: if no column, or more than one, could be the text.
+    """
+    columns = {
+        column: cells
+        for column, cells in column_values(table).items()
+        if column not in taken and cells and not all(map(has_audio_suffix, cells))
+    }
+    if not columns:
+        raise DataError(f"{table.path}: no column holds transcripts. Add one after the audio file's name.")
+    if len(columns) == 1:
+        ((column, cells),) = columns.items()
+        if len(cells) > 2 and len(set(cells)) == 1 and not is_prose(cells):
+            _log.warning(f"{table.path}: every transcript is {cells[0]!r}. Is the column of text missing?")
+        return [column]
+    prose = [column for column, cells in columns.items() if is_prose(cells)]
+    if any(not _repeats(cells) and not _is_numeric(cells) for cells in columns.values()):
+        prose = [column for column in prose if not _is_recurring_name(columns[column])]
+    for pair in combinations(list(columns)[:20], 2):
+        if set(prose) <= set(pair) and _are_versions(table, *pair):
+            # LJSpeech: the normalised text comes after the text as printed.
+            return sorted(pair, key=lambda column: -abs(column - audio))
+    if len(prose) == 1:
+        return prose
+    if prose == [1, 2] and audio == 0 and len(columns) == 2:
+        _log.warning(
+            f"{table.path}: the text is taken from column {table.label(2)}, as in LJSpeech, although "
+            f"column {table.label(1)} says something else. To take that one, pass --column text=2."
+        )
+        return [2, 1]
+    candidates = prose or [c for c, cells in columns.items() if not _is_numeric(cells)] or list(columns)
+    if len(candidates) == 1 and not _repeats(columns[candidates[0]]):
+        return candidates
+    raise DataError(
+        f"{table.path} has no header, and the transcripts could be in column "
+        f"{' or '.join(map(table.label, prose or columns))}. Choose one with --column text=NUMBER."
+    )
+
+
+def guess_labels(table: Table, taken: set[int]) -> dict[str, list[int]]:
+    """Find a speaker and a language among the columns that are not ``taken``."""
+    labels = {
+        column: cells
+        for column, cells in column_values(table).items()
+        if column not in taken and cells and _could_be_speaker(cells)
+    }
+    roles = {}
+    codes = [column for column, cells in labels.items() if all(map(_LANGUAGE.fullmatch, cells))]
+    if len(labels) > 1 and len(codes) == 1:
+        roles["language"] = codes
+        del labels[codes[0]]
+    if len(labels) == 1:
+        roles["speaker"] = list(labels)
+    elif labels:
+        _log.warning(
+            f"{table.path}: no speaker is set, since it could be in column "
+            f"{' or '.join(map(table.label, labels))}. Choose one with --column speaker=NUMBER."
+        )
+    return roles
+
+
+def column_values(table: Table) -> dict[int, list[str]]:
+    """A sample of each column's filled cells."""
+    rows = table.sample()
+    return {column: [row.cell(column) for row in rows if row.cell(column)] for column in range(table.width)}
+
+
+def resemblance(pairs: list[tuple[str, str]]) -> float:
+    """How alike the two texts of a pair are on average, from 0 to 1."""
+    ratios = [SequenceMatcher(None, a[:150].lower(), b[:150].lower()).ratio() for a, b in pairs]
+    return fmean(ratios) if ratios else 0.0
+
+
+def is_prose(cells: list[str]) -> bool:
+    """Whether most cells are phrases or sentences, and not names, codes or numbers."""
+    return 2 * sum(map(_is_phrase, cells)) >= len(cells) > 0
+
+
+def _are_versions(table: Table, first: int, second: int) -> bool:
+    """Whether two columns hold the same texts, give or take spelled-out numbers and punctuation."""
+    pairs = [(row.cell(first), row.cell(second)) for row in table.sample(50)]
+    filled = [pair for pair in pairs if all(pair)]
+    if 2 * sum(a == b for a, b in filled) >= len(filled) > 0:
+        return True
+    return resemblance(filled) > 0.6
+
+
+def _is_phrase(cell: str) -> bool:
+    words = cell.split()
+    if len(_UNSPACED.findall(cell)) > 4 or cell.endswith(tuple("?!。\uff1f\uff01")):
+        return True
+    is_name = len(words) <= 3 and not any(word[0].islower() for word in words)
+    return (len(words) > 1 and not is_name) or (cell.endswith(".") and not cell[-2:].isupper())
+
+
+def _is_numeric(cells: list[str]) -> bool:
+    return all(map(_NUMBER.fullmatch, cells))
+
+
+def _repeats(cells: list[str]) -> bool:
+    return len(set(cells)) <= 0.7 * len(cells)
+
+
+def _is_recurring_name(cells: list[str]) -> bool:
+    return _repeats(cells) and all(len(cell.split()) <= 3 for cell in cells)
+
+
+def _could_be_speaker(cells: list[str]) -> bool:
+    if _is_numeric(cells):  # Speaker numbers recur; durations and counts do not.
+        return all(cell.isdigit() for cell in cells) and _repeats(cells)
+    if any(map(has_audio_suffix, cells)) or (len(cells) > 20 and len(set(cells)) == len(cells)):
+        return False
+    return _is_recurring_name(cells) or not is_prose(cells)

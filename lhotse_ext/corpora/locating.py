@@ -1,0 +1,129 @@
+"""Finding the audio file that a table's cell names."""
+
+import os
+import posixpath
+import re
+import unicodedata
+from functools import cached_property
+from pathlib import Path
+
+from lhotse_ext.corpora.names import AUDIO_FOLDERS, AUDIO_SUFFIXES, split_audio_suffix
+
+
+def as_posix(reference: str) -> str:
+    """A path as typed on any system, with forward slashes and no needless dots."""
+    return posixpath.normpath(reference.replace("\\", "/"))
+
+
+def is_absolute(reference: str) -> bool:
+    """Whether a path from :func:`as_posix` is absolute on some system."""
+    return bool(re.match(r"/|[A-Za-z]:/", reference))
+
+
+def _fold(name: str) -> str:
+    return name.lower() if name.isascii() else unicodedata.normalize("NFC", name).casefold()
+
+
+class AudioFinder:
+    """Looks for audio as Windows and macOS would, ignoring letter case, and lists each folder only once.
+
+    Paths are plain strings here: ``pathlib`` would take most of the time on a large corpus.
+
+    :param folder: the folder of the table or manifest.
+    :param audio_dir: the only place to look, if the user gave one.
+    """
+
+    def __init__(self, folder: Path, audio_dir: str | Path | None = None) -> None:
+        self.root = Path(audio_dir or folder).resolve()
+        self._chosen = audio_dir is not None
+        self._listings: dict[str, dict[str, list[str]]] = {}
+        self._folders: dict[tuple[str, str], str | None] = {}
+        inner = [self._folder(str(self.root), name) for name in AUDIO_FOLDERS]
+        self._homes = [str(self.root), *filter(None, inner)]
+        # Lists kept in a folder of their own give paths from the project's root.
+        self._outer = [] if self._chosen else [str(self.root.parent), str(Path.cwd())]
+
+    def find(self, reference: str) -> str | None:
+        """The absolute path of the file, which may be named without its suffix; None if it is not there."""
+        if not reference or "\0" in reference:
+            return None
+        folder, name = posixpath.split(as_posix(reference))
+        for base, relative in self._places(folder):
+            if (place := self._folder(base, relative)) and (file := self._file(place, name)):
+                return file
+        nested = [] if folder else self._nested.get(_fold(split_audio_suffix(name)[0]), [])
+        return self._file(nested[0], name) if len(nested) == 1 else None
+
+    def exists(self, reference: str) -> bool:
+        """Whether :meth:`find` finds a file."""
+        return self.find(reference) is not None
+
+    def explain_missing(self, reference: str) -> str:
+        """Say where a file was looked for, and what to do."""
+        folder, name = posixpath.split(as_posix(reference))
+        if not folder and len(nested := self._nested.get(_fold(split_audio_suffix(name)[0]), [])) > 1:
+            return f"{name!r} is in both {nested[0]} and {nested[1]}. Give its folder in the table."
+        suffix = "" if split_audio_suffix(name)[1] else ".{wav,flac,mp3,ogg,opus}"
+        tried = dict.fromkeys(
+            f"{Path(base, relative, name)}{suffix}" for base, relative in self._places(folder)
+        )
+        return f"no audio file; tried {', '.join(tried)}. Correct the name, or pass --audio-dir."
+
+    def _places(self, folder: str) -> list[tuple[str, str]]:
+        """Each base folder to try, with the path from there to the file's folder."""
+        if not is_absolute(folder + "/") or not folder:
+            places = [(base, folder) for base in self._homes + (self._outer if folder else [])]
+            # --audio-dir may name the very folder that the paths start with.
+            first, _, rest = folder.partition("/")
+            if self._chosen and (_fold(first) in (*AUDIO_FOLDERS, _fold(self.root.name))):
+                places.append((str(self.root), rest))
+            return places
+        anchor = Path(folder).anchor
+        places = [(anchor, folder[len(anchor) :])] if anchor else []
+        if not places or self._chosen or not self._folder(*places[0]):
+            # A path from another machine: its last folders may still lead from here to the file.
+            names = folder.split("/")[1:]
+            tails = [(str(self.root), "/".join(names[i:])) for i in range(len(names) + self._chosen)]
+            places = tails + places if self._chosen else places + tails
+        return places
+
+    def _folder(self, base: str, relative: str) -> str | None:
+        if (base, relative) not in self._folders:
+            path: Path | None = Path(base, relative)
+            if not os.path.isdir(Path(base, relative)):  # noqa: PTH112 (this one never raises)
+                parent, name = posixpath.split(relative)
+                above = self._folder(base, parent) if name and relative.count("/") < 100 else None
+                match = above and self._match(above, name)
+                path = Path(above, match) if above and match and Path(above, match).is_dir() else None
+            self._folders[base, relative] = str(path.resolve()) if path else None
+        return self._folders[base, relative]
+
+    def _file(self, folder: str, name: str) -> str | None:
+        has_suffix = split_audio_suffix(name)[1]
+        for candidate in [name] if has_suffix else [name + suffix for suffix in AUDIO_SUFFIXES]:
+            if match := self._match(folder, candidate):
+                return folder.rstrip(os.sep) + os.sep + match
+        if not has_suffix and "." in name[1:] and (match := self._match(folder, name)):  # A rarer format.
+            return str(Path(folder, match)) if Path(folder, match).is_file() else None
+        return None
+
+    def _match(self, folder: str, name: str) -> str | None:
+        """The entry of ``folder`` that is spelled ``name``, else the only one in another letter case."""
+        if folder not in self._listings:
+            listing = self._listings[folder] = {}
+            for _, folders, files in os.walk(folder):  # Yields nothing for a folder that cannot be listed.
+                for entry in folders + files:
+                    listing.setdefault(_fold(entry), []).append(entry)
+                break
+        entries = self._listings[folder].get(_fold(name), [])
+        return name if name in entries else entries[0] if len(entries) == 1 else None
+
+    @cached_property
+    def _nested(self) -> dict[str, list[str]]:
+        """The folders below the audio folders that hold each stem, for tables that give bare names."""
+        nested: dict[str, list[str]] = {}
+        for home in self._homes[:1] if self._chosen else self._homes[1:]:
+            for folder, _, files in os.walk(home):
+                for stem in {_fold(stem) for stem, suffix in map(split_audio_suffix, files) if suffix}:
+                    nested.setdefault(stem, []).append(folder)
+        return nested

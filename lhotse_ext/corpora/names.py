@@ -1,0 +1,78 @@
+"""The names that people give to columns, splits and folders, and what each one means."""
+
+import re
+import unicodedata
+
+SIDES = ("source", "target")
+#: What a table can say about one clip. In a table of pairs, each of these exists once for each side.
+CLIP_ROLES = ("audio", "text", "speaker", "language", "gender", "start", "end", "duration")
+ROLES = ("id", "split", *CLIP_ROLES, *(f"{side}_{role}" for side in SIDES for role in CLIP_ROLES))
+
+#: In order of preference, for a name that is given without its suffix.
+AUDIO_SUFFIXES = (".wav", ".flac", ".mp3", ".ogg", ".opus", ".oga", ".aiff", ".aif", ".sph", ".m4a", ".aac")
+#: Folders that only say "the audio is here". They are searched, and they are no part of an id.
+AUDIO_FOLDERS = ("wavs", "wav", "clips", "audio", "audios", "recordings", "flac", "mp3", "data")
+
+#: The part for each usual name of a split.
+SPLITS = {"train": "train", "training": "train", "test": "test", "testing": "test", "eval": "eval"}
+SPLITS |= dict.fromkeys(("dev", "val", "valid", "validation"), "dev")
+
+# Lower case without separators. Names on an earlier line win over those on a later one.
+_COLUMNS = {
+    "id": ["id uttid utteranceid cutid pairid segmentid", "clipid fileid audioid sampleid key utt uid"],
+    "split": ["split subset"],
+    "audio": [
+        "audio audiofile audiofilepath audiofilename audiopath audioname file filename filepath path "
+        "wav wavfile wavfilename wavpath wavname clip clipname recording fname"
+    ],
+    "text": [
+        "normalizedtext normalisedtext textnormalized textnormalised normalizedtranscript "
+        "normalisedtranscript normalizedtranscription normalisedtranscription normalized normalised",
+        "text transcript transcription sentence",
+        "rawtext originaltext textoriginal rawtranscription txt wrd",
+    ],
+    "speaker": ["speaker", "speakerid spkid", "speakername spk voice", "clientid"],
+    "language": ["language lang", "locale"],
+    "gender": ["gender sex"],
+    "start": ["start offset starttime"],
+    "end": ["end endtime"],
+    "duration": ["duration"],
+}
+_MEANINGS = {
+    name: (role, rank)
+    for role, lines in _COLUMNS.items()
+    for rank, line in enumerate(lines)
+    for name in line.split()
+}
+_SIDE_WORDS = {
+    "source": ("source", "question", "prompt", "input", "query", "user", "src", "q"),
+    "target": ("target", "answer", "response", "output", "reply", "assistant", "tgt", "a"),
+}
+for _side, _words in _SIDE_WORDS.items():
+    for _word in _words:
+        _MEANINGS[_word] = (f"{_side}_text", 3)
+        for _role in CLIP_ROLES:
+            for _rank, _line in enumerate(_COLUMNS[_role]):
+                for _name in _line.split():
+                    _MEANINGS[_word + _name] = _MEANINGS[_name + _word] = (f"{_side}_{_role}", _rank)
+
+
+def fold(name: str) -> str:
+    """``name`` without the differences that typing makes: ``File Name`` and ``file_name`` fold alike."""
+    return re.sub(r"[\W_]+", "", unicodedata.normalize("NFKC", name).casefold())
+
+
+def meaning_of(column: str) -> tuple[str, int] | None:
+    """The role that a column's name stands for, and its rank among that role's names (lower wins)."""
+    return _MEANINGS.get(fold(column))
+
+
+def split_audio_suffix(name: str) -> tuple[str, str]:
+    """Split ``a.1.WAV`` into ``a.1`` and ``.WAV``. The suffix is empty if it is not one of audio."""
+    stem, dot, suffix = name.rpartition(".")
+    return (stem, dot + suffix) if stem and f".{suffix.lower()}" in AUDIO_SUFFIXES else (name, "")
+
+
+def has_audio_suffix(name: str) -> bool:
+    """Whether ``name`` ends like an audio file's."""
+    return bool(split_audio_suffix(name.strip())[1])

@@ -1,0 +1,66 @@
+"""Reading whatever the user calls a corpus."""
+
+import logging
+from pathlib import Path
+
+from lhotse_ext.corpora.corpus import Corpus
+from lhotse_ext.corpora.entries import build_corpus
+from lhotse_ext.corpora.layout import Source, find_sources
+from lhotse_ext.corpora.manifests import join_manifests, open_cuts, open_shar
+from lhotse_ext.corpora.options import CorpusOptions
+from lhotse_ext.corpora.sidecars import read_sidecars
+from lhotse_ext.corpora.tables import read_table
+from lhotse_ext.errors import DataError
+
+_log = logging.getLogger(__name__)
+
+
+def read_corpus(path: str | Path, options: CorpusOptions | None = None) -> Corpus:
+    """Read a corpus into CutSets, leaving out the rows that cannot be used.
+
+    :param path: a corpus folder, a table or a Lhotse manifest. Cut manifests and Shar folders are opened
+        lazily and passed through unchecked.
+    :param options: overrides for what is otherwise inferred.
+    :raises DataError: if the corpus is ambiguous or none of it is usable.
+    :raises ConfigError: if ``path`` does not exist or an option does not fit the corpus.
+    """
+    return read_sources(Path(path), find_sources(Path(path)), options or CorpusOptions())
+
+
+def read_sources(path: Path, sources: list[Source], options: CorpusOptions) -> Corpus:
+    """Read the sources that were found at ``path`` into one corpus."""
+    corpus = Corpus()
+    empty = []
+    for source in sources:
+        found = _read_source(source, options)
+        corpus.parts |= found.parts
+        corpus.rejected += found.rejected
+        if not found.parts:
+            empty.append(source)
+    if not corpus.parts and corpus.rejected:
+        reasons = "".join(f"\n  {item.id}: {item.reason}" for item in corpus.rejected[:3])
+        more = f"\n  and {len(corpus.rejected) - 3:,} more" if len(corpus.rejected) > 3 else ""
+        raise DataError(f"Nothing in {path} is usable:{reasons}{more}")
+    if not corpus.parts:
+        raise DataError(f"{sources[0].path} has no rows of data. Export or download it again.")
+    for source in empty:
+        _log.warning(f"{source.path} has no usable rows, so there is no {source.part} part.")
+    return corpus
+
+
+def _read_source(source: Source, options: CorpusOptions) -> Corpus:
+    match source.kind:
+        case "table":
+            return build_corpus(read_table(source.path, options, source.part))
+        case "sidecars":
+            options.refuse_unused(f"{source.path}, a folder with no table", used=("encoding",))
+            return build_corpus(read_sidecars(source.path, options.encoding, source.part))
+        case "recordings":
+            options.refuse_unused(f"the Lhotse manifest {source.path}", used=("audio_dir", "encoding"))
+            return join_manifests(source.path, source.supervisions, options, source.part)
+        case "cuts":
+            options.refuse_unused(f"the Lhotse cuts in {source.path}")
+            return Corpus({source.part: open_cuts(source.path)})
+        case "shar":
+            options.refuse_unused(f"the Shar folder {source.path}")
+            return Corpus({source.part: open_shar(source.path)})

@@ -1,0 +1,91 @@
+"""``prepare``: a corpus becomes cut manifests on disk."""
+
+import zlib
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from lhotse import CutSet
+
+from lhotse_ext.corpora.corpus import Corpus, part_name
+from lhotse_ext.corpora.layout import Source, find_sources
+from lhotse_ext.corpora.manifests import MALFORMED
+from lhotse_ext.corpora.options import CorpusOptions
+from lhotse_ext.corpora.reading import read_sources
+from lhotse_ext.errors import ConfigError, DataError
+from lhotse_ext.files import write_jsonl
+
+
+def prepare(corpus: str | Path, output_dir: str | Path, *, options: CorpusOptions | None = None) -> Corpus:
+    """Turn a corpus into Lhotse cut manifests.
+
+    Writes ``cuts.jsonl.gz``, or ``cuts_<part>.jsonl.gz`` for each part, and ``rejected.jsonl`` with the id of
+    each row that was left out and the reason. Each file is replaced whole or not at all.
+
+    Example::
+
+        >>> corpus = prepare("LJSpeech-1.1", "data/ljspeech")
+        >>> cuts = corpus.parts[""]
+
+    :param corpus: a corpus folder, a table or a Lhotse manifest.
+    :param output_dir: where to write; created if needed.
+    :param options: overrides for what is otherwise inferred.
+    :return: the cuts by part, and the rejections.
+    :raises DataError: if the corpus is ambiguous, none of it is usable, or writing fails.
+    :raises ConfigError: if a path or an option is wrong.
+    """
+    path, output_dir = Path(corpus), Path(output_dir)
+    sources = find_sources(path)
+    _check_call(sources, output_dir)
+    result = read_sources(path, sources, options or CorpusOptions())
+    manifests = {manifest_path(output_dir, part): cuts for part, cuts in result.parts.items()}
+    if others := sorted(
+        {*output_dir.glob("cuts.jsonl.gz"), *output_dir.glob("cuts_*.jsonl.gz")} - set(manifests)
+    ):
+        raise ConfigError(
+            f"{output_dir} holds {', '.join(other.name for other in others)}, which this corpus would not "
+            "replace, so old and new cuts would be mixed. Remove them, or choose another output folder."
+        )
+    try:
+        output_dir.mkdir(parents=True, exist_ok=True)
+        for manifest, cuts in manifests.items():
+            write_jsonl(manifest, _as_rows(cuts, path))
+        write_jsonl(
+            output_dir / "rejected.jsonl", ({"id": r.id, "reason": r.reason} for r in result.rejected)
+        )
+    except OSError as error:
+        raise DataError(
+            f"Cannot write to {output_dir}: {error.strerror}. Free some space, or choose another folder."
+        ) from None
+    return result
+
+
+def manifest_path(output_dir: Path, part: str) -> Path:
+    """Where :func:`prepare` writes a part."""
+    return output_dir / f"{part_name('cuts', part)}.jsonl.gz"
+
+
+def _check_call(sources: list[Source], output_dir: Path) -> None:
+    if output_dir.exists() and not output_dir.is_dir():
+        raise ConfigError(f"{output_dir} is a file. Give a folder to write to.")
+    for source in sources:
+        if source.kind == "shar":
+            raise ConfigError(f"{source.path} is a Shar folder and needs no preparing. Give it to extract.")
+        if source.kind == "cuts" and source.path.parent.resolve() == output_dir.resolve():
+            raise ConfigError(
+                f"{source.path} would be both read and written. Choose another output folder, or to "
+                "prepare the corpus afresh, remove that file."
+            )
+
+
+def _as_rows(cuts: CutSet, origin: Path) -> Iterator[dict[str, Any]]:
+    """The cuts as JSON objects. A lazy manifest is parsed only now, so it may still prove damaged."""
+    count = 0
+    try:
+        for cut in cuts:
+            yield cut.to_dict()
+            count += 1
+    except (*MALFORMED, OSError, EOFError, zlib.error) as error:
+        raise DataError(
+            f"{origin}: cut {count + 1} is damaged ({error!r}). Write the manifest again."
+        ) from None
