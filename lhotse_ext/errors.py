@@ -19,3 +19,6 @@ class Rejection:
     reason: str
     #: The corpus part (``source``, ``train`` and so on), or None when it applies to every part.
     part: str | None = None
+
+    def to_dict(self) -> dict[str, str]:
+        return {"id": self.id, "reason": self.reason} | ({"part": self.part} if self.part else {})

@@ -36,8 +36,11 @@ def replacing(path: Path) -> Iterator[Path]:
 
 def write_jsonl(path: Path, rows: Iterable[dict[str, Any]]) -> None:
     """Write one JSON object a line, atomically; compressed if ``path`` ends in ``.gz``."""
-    with replacing(path) as scratch, scratch.open("wb") as file:
+    with (
+        replacing(path) as scratch,
+        scratch.open("wb") as file,
         # No name or time in the gzip header, so that equal rows give equal files.
-        with gzip.GzipFile("", "wb", 6, file, mtime=0) if path.suffix == ".gz" else file as stream:
-            for row in rows:
-                stream.write(json.dumps(row).encode() + b"\n")
+        gzip.GzipFile("", "wb", 6, file, mtime=0) if path.suffix == ".gz" else file as stream,
+    ):
+        for row in rows:
+            stream.write(json.dumps(row).encode() + b"\n")

@@ -1,0 +1,1 @@
+"""Model weights and fast forward passes. Nothing here knows of Lhotse."""

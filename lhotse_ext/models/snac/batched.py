@@ -1,0 +1,66 @@
+"""SNAC's encoder in batched torch: for GPUs, and for the architectures with attention.
+
+Padding a batch and trimming the result would change a clip's last codes, because biases turn the padding into
+signal that the next convolution reads. So the padding is zeroed again after every layer, and each clip sees
+what it would see alone.
+"""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from snac import SNAC
+from snac.layers import EncoderBlock
+
+from lhotse_ext.models.devices import exact_inference, length_sorted_batches
+from lhotse_ext.models.snac.layout import padded_length
+from lhotse_ext.models.snac.pieces import Levels, encode_in_pieces
+
+
+class BatchedEncoder:
+    """Encodes clips together on the device that holds ``model``.
+
+    :param batch_seconds: the most padded audio in one forward pass; 0 runs clips one by one.
+    :param piece_seconds: longer clips are encoded in pieces, which bounds memory.
+    """
+
+    def __init__(self, model: SNAC, batch_seconds: float, piece_seconds: float = 20) -> None:
+        self._model = model
+        self._batch_samples = round(batch_seconds * model.sampling_rate)
+        self._piece_samples = round(piece_seconds * model.sampling_rate)
+
+    def encode(self, clips: Sequence[np.ndarray]) -> list[Levels]:
+        """The codes of each float32 mono clip; -1 where the activations overflowed."""
+        return encode_in_pieces(self._model, clips, self._piece_samples, self._encode_in_batches)
+
+    def _encode_in_batches(self, pieces: list[np.ndarray]) -> list[Levels]:
+        codes: dict[int, Levels] = {}
+        for batch in length_sorted_batches([len(piece) for piece in pieces], self._batch_samples):
+            codes.update(zip(batch, self._forward([pieces[i] for i in batch]), strict=True))
+        return [codes[i] for i in range(len(pieces))]
+
+    def _forward(self, pieces: list[np.ndarray]) -> list[Levels]:
+        model = self._model
+        device = next(model.parameters()).device
+        lengths = [padded_length(model, len(piece)) for piece in pieces]
+        longest = max(lengths)
+        audio = np.zeros((len(pieces), 1, longest), np.float32)
+        for row, piece in zip(audio, pieces, strict=True):
+            row[0, : len(piece)] = piece
+
+        with exact_inference(device):
+            x = torch.from_numpy(audio).to(device)
+            ends = torch.tensor(lengths, device=device)[:, None, None]
+            for module in model.encoder.block:
+                for layer in module.block if isinstance(module, EncoderBlock) else [module]:
+                    x = layer(x)
+                    if min(lengths) < longest:
+                        x.masked_fill_(
+                            torch.arange(0, longest, longest // x.shape[2], device=device) >= ends, 0
+                        )
+            overflowed = ~x.isfinite().flatten(1).all(dim=1, keepdim=True)
+            levels = [codes.masked_fill(overflowed, -1).cpu().numpy() for codes in model.quantizer(x)[1]]
+        return [
+            [codes[row, : codes.shape[1] * length // longest] for codes in levels]
+            for row, length in enumerate(lengths)
+        ]

@@ -1,0 +1,1 @@
+"""The Whisper encoder: loading, and a forward pass that skips work on padding."""
