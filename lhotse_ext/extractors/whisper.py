@@ -1,0 +1,65 @@
+"""Whisper encoder embeddings as a Lhotse extractor."""
+
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import numpy as np
+from lhotse.features.base import register_extractor
+
+from lhotse_ext.errors import ConfigError
+from lhotse_ext.extractors.base import ModelConfig, ModelExtractor
+
+
+@dataclass
+class WhisperExtractorConfig(ModelConfig):
+    """
+    :param model: a hub name, a transformers folder or an openai-whisper ``.pt`` file.
+    :param device: ``"auto"`` (CUDA if there is one), ``"cpu"``, ``"cuda"`` or ``"cuda:N"``.
+    :param layer: an index into transformers' ``hidden_states``: 0 is the first layer's input, ``n`` the output
+        of layer ``n``, and -1 the encoder's output, after the final layer norm.
+    :param dtype: what is written to disk. The model always computes in float32.
+    :param window: ``"full"`` pads every clip to 30 s, as Whisper was trained, and gives the reference's values.
+        ``"fit"`` pads by 2 s only: several times faster on short clips, but the values drift.
+    """
+
+    model: str = "openai/whisper-large-v3"
+    layer: int = -1
+    dtype: Literal["float16", "float32"] = "float16"
+    window: Literal["full", "fit"] = "full"
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.window not in ("full", "fit"):
+            raise ConfigError(f'window must be "full" or "fit", not {self.window!r}.')
+        if not isinstance(self.dtype, str) or self.dtype not in ("float16", "float32"):
+            raise ConfigError(f'dtype must be "float16" or "float32", not {self.dtype!r}.')
+        if not isinstance(self.layer, int):
+            raise ConfigError(f"layer must be a whole number (-1 is the last), not {self.layer!r}.")
+
+
+@register_extractor
+class WhisperExtractor(ModelExtractor):
+    """Encoder states, float32 ``(frames, width)`` at 50 frames a second, trimmed to the clip."""
+
+    name = "whisper"
+    config_type = WhisperExtractorConfig
+
+    @property
+    def frame_shift(self) -> float:
+        return 0.02  # The same for every size, so asking loads no weights.
+
+    def feature_dim(self, sampling_rate: int) -> int:
+        return self._model.width
+
+    def _load(self) -> Any:
+        from lhotse_ext.models.whisper.encoder import WhisperEncoder
+
+        return WhisperEncoder(
+            self.config.model, self.device, self.config.layer, fit=self.config.window == "fit"
+        )
+
+    def _settings(self) -> dict[str, Any]:
+        return {"layer": self._model.layer, "dtype": self.config.dtype, "window": self.config.window}
+
+    def _encode(self, clips: list[np.ndarray], stored: bool) -> list[np.ndarray]:
+        return self._model.encode(clips, self.config.dtype if stored else "float32")

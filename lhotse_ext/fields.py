@@ -1,0 +1,173 @@
+"""How an extracted array is stored, attached to a cut and read back.
+
+A field ``snac`` is two entries of ``cut.custom``: ``snac``, a Lhotse ``TemporalArray`` that points into an HDF5
+file, and ``snac_info``, a dict that says where it came from. They are apart because Lhotse cannot read an array's
+manifest that has extra keys. For the same reason the dict must never have a key ``array``, ``shape`` or ``width``.
+"""
+
+import hashlib
+import io
+import json
+import os
+from collections.abc import Mapping, Sequence
+from functools import lru_cache
+from pathlib import Path
+from typing import Any
+
+import h5py
+import numpy as np
+from lhotse.array import Array, TemporalArray, pad_array, seconds_to_frames
+from lhotse.cut import Cut, MixedCut, MonoCut, MultiCut, PaddingCut
+from lhotse.cut.data import DataCut
+from lhotse.utils import fastcopy
+
+from lhotse_ext.errors import ConfigError, DataError
+
+#: The version of everything in an extraction folder: ``job.json``, shard manifests and ``<field>_info``.
+FORMAT = 1
+
+_STORAGE_TYPE = "numpy_hdf5"
+_CHUNK_BYTES = 1 << 20  # What one checksum covers, and so the least that reading part of an array costs.
+_OPEN_FILES = 128
+
+
+class ArrayFile:
+    """An HDF5 file of checksummed arrays. It is built in memory, as HDF5 does not survive a full disk."""
+
+    def __init__(self) -> None:
+        self._buffer = io.BytesIO()
+        # From this version of the file format, HDF5's own structures carry checksums too.
+        self._file = h5py.File(self._buffer, "w", libver=("v110", "v110"))
+
+    def add(self, key: str, array: np.ndarray) -> None:
+        chunks = -(-array.nbytes // _CHUNK_BYTES)
+        rows = -(-len(array) // chunks)  # Even chunks: a part-filled last one takes its full size on disk.
+        self._file.create_dataset(key, data=array, chunks=(rows, *array.shape[1:]), fletcher32=True)
+
+    def close(self) -> memoryview:
+        """The finished file's bytes."""
+        self._file.close()
+        return self._buffer.getbuffer()
+
+
+def check_name(name: str) -> None:
+    """Refuse a name under which ``cut.<name>`` or ``cut.load_<name>()`` would mean something else."""
+    if not (isinstance(name, str) and name.isascii() and name.isidentifier()) or name.startswith("_"):
+        raise ConfigError(
+            f"The field name {name!r} must be letters, digits and underscores, starting with a letter."
+        )
+    taken = {*dir(MonoCut), *dir(MultiCut), *dir(MixedCut), *MonoCut.__dataclass_fields__}
+    if {name, f"load_{name}"} & taken or name.endswith("_info"):
+        raise ConfigError(f"The field name {name!r} already has a meaning on a cut. Choose another.")
+
+
+def check_format(version: Any, where: object) -> None:
+    """Refuse data that a later release wrote."""
+    if version != FORMAT:
+        raise DataError(
+            f"{where} has format {version!r}, and this release reads {FORMAT}. Upgrade lhotse-ext."
+        )
+
+
+def attach(
+    cut: DataCut, name: str, path: Path, key: str, shape: Sequence[int], provenance: Mapping[str, Any]
+) -> DataCut:
+    """A copy of ``cut`` with the array ``key`` of the HDF5 file ``path`` as its field ``name``."""
+    # Lhotse rounds duration / frame_shift to the nearest frame, while the models round up. With the true shift,
+    # which the provenance keeps, load_<name>() would lose the last frame of every second clip.
+    array = TemporalArray(
+        Array(_STORAGE_TYPE, str(path), key, list(shape)), 0, cut.duration / shape[0], cut.start
+    )
+    info = {"format": FORMAT, **provenance}
+    if augmentation := _augmentation(cut):
+        info["augmentation"] = augmentation
+    return fastcopy(cut, custom={**(cut.custom or {}), name: array, f"{name}_info": info})
+
+
+def detach(cut: DataCut, name: str) -> DataCut:
+    """A copy of ``cut`` without the field ``name``."""
+    custom = {key: value for key, value in (cut.custom or {}).items() if key not in (name, f"{name}_info")}
+    return fastcopy(cut, custom=custom or None)
+
+
+def load_field(cut: Cut, name: str, pad_value: float | None = None) -> np.ndarray:
+    """Read a field as ``cut.load_<name>()`` does, with checks and with a bounded number of open files.
+
+    :param pad_value: fills the padding of a padded cut. By default -1 for codes, where 0 is a real code, and 0
+        for embeddings.
+    :return: ``(frames, ...)`` for the span of ``cut``.
+    :raises DataError: the field is missing or damaged, its folder has moved, or the cut's audio was augmented
+        after extraction.
+    """
+    if isinstance(cut, MixedCut):
+        return _load_padded(cut, name, pad_value)
+    manifest = (cut.custom or {}).get(name)
+    if not isinstance(manifest, TemporalArray):
+        raise DataError(f"Cut {cut.id!r} has no field {name!r}. Add it with `lhotse-ext extract`.")
+    _check_fresh(cut, name, manifest)
+    if manifest.array.storage_type != _STORAGE_TYPE:
+        return cut.load_custom(name)
+
+    path = manifest.array.storage_path
+    first = seconds_to_frames(max(0, cut.start - manifest.start), manifest.frame_shift)
+    count = seconds_to_frames(cut.duration, manifest.frame_shift)
+    try:
+        return _open(path, os.getpid())[manifest.array.storage_key][first : first + count]
+    except FileNotFoundError as error:
+        raise DataError(
+            f"Field {name!r} of cut {cut.id!r} is in {path}, which does not exist. If the folder was moved, run "
+            "`lhotse-ext relocate NEW_FOLDER`; otherwise run the extraction again to restore the file."
+        ) from error
+    except PermissionError:
+        raise
+    except (OSError, KeyError, RuntimeError) as error:
+        raise DataError(
+            f"Field {name!r} of cut {cut.id!r} is damaged ({error}). "
+            f"Delete {path} and run the extraction again: only what that file held is computed."
+        ) from error
+
+
+def _load_padded(cut: MixedCut, name: str, pad_value: float | None) -> np.ndarray:
+    tracks = [track for track in cut.tracks if not isinstance(track.cut, PaddingCut)]
+    if len(tracks) != 1 or cut.transforms:
+        raise _stale(cut, name, "was mixed with other audio or transformed")
+    array = load_field(tracks[0].cut, name, pad_value)
+    if pad_value is None:
+        pad_value = -1 if array.dtype.kind == "i" else 0
+    return pad_array(
+        array, 0, getattr(tracks[0].cut, name).frame_shift, tracks[0].offset, cut.duration, pad_value
+    )
+
+
+def _check_fresh(cut: DataCut, name: str, manifest: TemporalArray) -> None:
+    info = cut.custom.get(f"{name}_info")
+    if info is not None:
+        check_format(info.get("format"), f"Field {name!r} of cut {cut.id!r}")
+        # Shar export applies a recording's transforms and forgets them, so their absence proves nothing.
+        if _augmentation(cut) not in (None, info.get("augmentation")):
+            raise _stale(cut, name, "had its speed, volume or sound changed")
+    if cut.start < manifest.start - 1e-3 or cut.end > manifest.end + manifest.frame_shift / 2:
+        raise _stale(cut, name, f"was extended beyond {manifest.start:g}-{manifest.end:g} s")
+
+
+def _stale(cut: Cut, name: str, change: str) -> DataError:
+    return DataError(
+        f"Field {name!r} of cut {cut.id!r} is stale: the cut {change} after extraction. "
+        "Augment first and extract afterwards, or compute the field on the fly."
+    )
+
+
+def _augmentation(cut: DataCut) -> str | None:
+    """A digest of the transforms that change how the recording sounds, which resampling does not."""
+    transforms = cut.recording.transforms if cut.has_recording else None
+    described = [each if isinstance(each, dict) else each.to_dict() for each in transforms or []]
+    audible = [each for each in described if each["name"] != "Resample"]
+    if not audible:
+        return None
+    return hashlib.sha256(json.dumps(audible, sort_keys=True, default=repr).encode()).hexdigest()[:16]
+
+
+@lru_cache(_OPEN_FILES)
+def _open(path: str, process: int) -> h5py.File:
+    """Keyed by process, as a handle must not cross a fork. An evicted file closes when its last reader ends."""
+    return h5py.File(path, "r", rdcc_nbytes=0)
