@@ -1,0 +1,10 @@
+"""Running extractors over a corpus into an output folder, on any number of workers, restartably.
+
+Every array is stored under a key that is a digest of its audio, in a folder named after a digest of its settings.
+So workers need no coordination: doing something twice is harmless, and what is committed is never done again.
+"""
+
+from lhotse_ext.extraction.api import extract
+from lhotse_ext.extraction.relocation import relocate
+
+__all__ = ["extract", "relocate"]

@@ -1,0 +1,88 @@
+"""Committing arrays in shards, and finding what is committed.
+
+A shard is ``<name>.h5`` and ``<name>.json``, which lists its arrays. The HDF5 file is synced first, so a shard
+whose list exists is whole. Neither changes afterwards.
+"""
+
+import json
+import logging
+import time
+import uuid
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from lhotse_ext.errors import DataError
+from lhotse_ext.fields import FORMAT, ArrayFile, check_format
+from lhotse_ext.files import replacing
+
+_MOST_BYTES = 256 << 20
+
+_log = logging.getLogger(__name__)
+
+
+class Stored(NamedTuple):
+    """Where a committed array is."""
+
+    path: Path
+    shape: list[int]
+
+
+class ShardWriter:
+    """Collects one field's arrays, and commits them when told to or when they grow large."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        self._begin()
+
+    def _begin(self) -> None:
+        self._file = ArrayFile()
+        self._shapes: dict[str, tuple[int, ...]] = {}
+        self._bytes = 0
+
+    def add(self, key: str, array: np.ndarray) -> None:
+        self._file.add(key, array)
+        self._shapes[key] = array.shape
+        self._bytes += array.nbytes
+        if self._bytes >= _MOST_BYTES:
+            self.commit()
+
+    def commit(self) -> None:
+        if not self._shapes:
+            return
+        content, shapes = self._file.close(), self._shapes
+        self._begin()
+        # Never a name that was used before: readers may hold a deleted shard open under its path.
+        path = self._folder / f"{time.strftime('%Y%m%dT%H%M%S', time.gmtime())}-{uuid.uuid4().hex[:12]}.h5"
+        with replacing(path) as scratch:
+            scratch.write_bytes(content)
+        with replacing(path.with_suffix(".json")) as scratch:
+            scratch.write_text(json.dumps({"format": FORMAT, "bytes": len(content), "arrays": shapes}))
+
+
+def shard_lists(folder: Path) -> list[Path]:
+    """The ``.json`` file of every committed shard in ``folder``, oldest first."""
+    return sorted(folder.glob("*.json"))
+
+
+def committed(folder: Path, forget_damaged: bool = False) -> dict[str, Stored]:
+    """The arrays in ``folder``'s shards, by key. A shard that was deleted or cut short counts as not done."""
+    arrays: dict[str, Stored] = {}
+    for listing in shard_lists(folder):
+        path = listing.with_suffix(".h5")
+        try:
+            content = json.loads(listing.read_bytes())
+            check_format(content["format"], listing)
+            if path.stat().st_size != content["bytes"]:
+                raise ValueError("its size has changed")
+            arrays.update({key: Stored(path, shape) for key, shape in content["arrays"].items()})
+        except DataError:
+            raise
+        except (FileNotFoundError, ValueError, KeyError, TypeError) as error:
+            if forget_damaged:
+                _log.warning(
+                    "The shard %s is missing or damaged (%s). Its cuts are computed again.", path, error
+                )
+                listing.unlink(missing_ok=True)
+    return arrays
