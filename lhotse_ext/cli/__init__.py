@@ -1,0 +1,38 @@
+"""The ``lhotse-ext`` command. This package parses and prints; the work is done elsewhere."""
+
+import logging
+import signal
+from typing import Any
+
+import click
+
+from lhotse_ext.cli import demo, extract, prepare, relocate
+from lhotse_ext.errors import ConfigError, DataError
+
+
+class _Commands(click.Group):
+    """Shows the failures that a user can mend as a message and an exit status, without a traceback."""
+
+    def invoke(self, context: click.Context) -> Any:
+        try:
+            return super().invoke(context)
+        except (ConfigError, DataError) as error:
+            click.echo(f"Error: {error}", err=True)
+            context.exit(2 if isinstance(error, ConfigError) else 1)
+        except KeyboardInterrupt:
+            click.echo("\nInterrupted. Run the same command again to go on.", err=True)
+            context.exit(128 + signal.SIGINT)
+
+
+@click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(package_name="lhotse-ext")
+def main() -> None:
+    """Whisper embeddings and SNAC codes on Lhotse CutSets.
+
+    Exit status: 0 done, 1 the data is not usable, 2 a wrong call.
+    """
+    logging.basicConfig(format="%(levelname)s: %(message)s")
+
+
+for command in (demo.demo, prepare.prepare, extract.extract, relocate.relocate):
+    main.add_command(command)
