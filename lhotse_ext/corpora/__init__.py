@@ -1,8 +1,9 @@
 """Corpora as people keep them, read into CutSets.
 
-``reading`` picks a reader. Folders go through ``layout``, Lhotse's files through ``manifests`` and audio with
-text files beside it through ``sidecars``. A table passes through ``lines``, then ``delimited`` or
-``jsonrows``, then ``columns`` and ``tables``. Tables and sidecars both end in ``entries``, which makes cuts.
+``reading`` picks a reader. ``layout`` finds a folder's files. Lhotse's own go through ``manifests`` or
+``recordings``, and audio with text files beside it through ``sidecars``. A table passes through ``lines``,
+then ``delimited`` or ``jsonrows``, then ``columns`` and ``tables``. Tables and sidecars both end in
+``entries``, which makes the cuts.
 """
 
 from lhotse_ext.corpora.corpus import Corpus

@@ -3,7 +3,7 @@
 import difflib
 import logging
 
-from lhotse_ext.corpora.guessing import column_values, guess_labels, guess_text, is_prose
+from lhotse_ext.corpora.guessing import guess_labels, guess_text, is_prose
 from lhotse_ext.corpora.names import SIDES, fold, has_audio_suffix, meaning_of
 from lhotse_ext.corpora.options import CorpusOptions
 from lhotse_ext.corpora.records import AudioTest
@@ -22,7 +22,7 @@ def assign_roles(table: Table, options: CorpusOptions, exists: AudioTest) -> Rol
     :raises DataError: if the audio or the text has no column, or could have several.
     """
     given = {role: _look_up(table, role, column) for role, column in options.columns.items()}
-    values = column_values(table)
+    values = table.samples
     # For each column: how many values are files that exist, then how many are named like audio.
     scores = {c: (sum(map(exists, cells)), sum(map(has_audio_suffix, cells))) for c, cells in values.items()}
     files = [column for column, cells in values.items() if 2 * scores[column][1] > len(cells)]
@@ -31,6 +31,10 @@ def assign_roles(table: Table, options: CorpusOptions, exists: AudioTest) -> Rol
         if role.endswith("audio"):
             columns.sort(key=scores.__getitem__, reverse=True)
 
+    if roles.get("target_audio") and not given.get("audio"):  # Beside an answer, "text" is the question's.
+        for role in ("audio", "text"):
+            if role in roles and f"source_{role}" not in roles and f"target_{role}" in roles:
+                roles[f"source_{role}"] = roles.pop(role)
     if all(roles.get(f"{side}_audio") for side in SIDES) and not given.get("audio"):
         for side in SIDES:
             if f"{side}_text" not in roles:
@@ -47,7 +51,7 @@ def assign_roles(table: Table, options: CorpusOptions, exists: AudioTest) -> Rol
             _only_prose(table, taken) if table.names else guess_text(table, roles["audio"][0], taken)
         )
     if table.names is None and "speaker" not in roles:
-        roles = guess_labels(table, _taken(roles)) | roles
+        roles = guess_labels(table, roles["audio"][0], _taken(roles)) | roles
     return roles
 
 
@@ -125,8 +129,7 @@ def _find_audio(table: Table, roles: Roles, scores: dict[int, tuple[int, int]], 
 
 def _only_prose(table: Table, taken: set[int]) -> list[int]:
     """The transcripts under a header that has no usual name for them."""
-    values = column_values(table)
-    prose = [column for column, cells in values.items() if column not in taken and is_prose(cells)]
+    prose = [column for column, cells in table.samples.items() if column not in taken and is_prose(cells)]
     if len(prose) != 1:
         raise DataError(
             f"{table.path}: no column has a usual name for transcripts, such as 'text'; it has "

@@ -10,7 +10,7 @@ from lhotse_ext.corpora.lines import tidy
 from lhotse_ext.corpora.names import fold, has_audio_suffix, meaning_of
 from lhotse_ext.corpora.options import CorpusOptions
 from lhotse_ext.corpora.records import AudioTest, Splitter
-from lhotse_ext.corpora.rows import Row, Table
+from lhotse_ext.corpora.rows import MAX_COLUMNS, Row, Table
 from lhotse_ext.errors import DataError
 
 DELIMITERS = "\t|;,"  # A tie goes to the one that is rarest in prose.
@@ -37,13 +37,19 @@ def parse_delimited(path: Path, lines: list[str], options: CorpusOptions, exists
     start = _find_header(rows, options, is_audio)
     if start is None:
         names, rows = None, _drop_titles(path, rows, is_audio)
-        width = _usual_width(rows)
+        ends_in_text = _is_unquoted_prose(rows, delimiter)
+        width = named = 2 if ends_in_text else _usual_width(rows)
     else:
         header = rows[start].cells
         names, width = [tidy(name) for name in header], len(header)
         rows = [row for row in rows[start + 1 :] if row.cells != header]  # Joined files repeat the header.
-    ends_in_text = names is not None and (meaning_of(names[-1]) or ("",))[0].endswith("text")
-    return Table(path, names, width, [_fit(row, width, delimiter, ends_in_text) for row in rows])
+        named = max(count for count, name in enumerate(names, 1) if name)
+        ends_in_text = delimiter in ",;" and (meaning_of(names[named - 1]) or ("",))[0].endswith("text")
+    if width > MAX_COLUMNS:
+        raise DataError(f"{path} has {width:,} columns; the limit is {MAX_COLUMNS:,}. Check its line ends.")
+    if ends_in_text:
+        rows = [_rejoin(row, named, width, delimiter) for row in rows]
+    return Table(path, names, width, [_fit(row, width, delimiter) for row in rows])
 
 
 def _infer_delimiter(path: Path, lines: list[str], options: CorpusOptions, exists: AudioTest) -> str:
@@ -117,18 +123,31 @@ def _usual_width(rows: list[Row]) -> int:
     return 3 if resemblance([(cells[1], cells[2]) for cells in longer]) > 0.5 else width
 
 
-def _fit(row: Row, width: int, delimiter: str, ends_in_text: bool) -> Row:
-    """Tidy a row's cells, and mend or mark a row that has too many."""
-    cells, problem = row.cells[:width], None
-    surplus = row.cells[width:]
-    if any(map(tidy, surplus)):
-        # "a.wav,Yes, please": a delimiter that is spaced like punctuation, unlike the real one before it.
-        is_prose = all(cell[:1] in ("", " ") for cell in surplus) and not cells[-1].startswith(" ")
-        if ends_in_text and delimiter in ",;" and is_prose:
-            cells[-1] = delimiter.join([cells[-1], *surplus])
-        else:
-            problem = (
-                f"{len(row.cells)} fields where the table has {width}. If a value holds {delimiter!r}, "
-                "enclose it in double quotes, and double the quotes inside it."
-            )
-    return Row(row.line, [tidy(cell) for cell in cells], problem)
+def _is_unquoted_prose(rows: list[Row], delimiter: str) -> bool:
+    """Whether the rows are like ``a.wav,Yes, please``: two fields, and any later delimiter is punctuation."""
+    longer = [row.cells for row in rows if any(row.cells[2:])] if delimiter in ",;" else []
+    return sum(_continues(cells[1], cells[2:]) for cells in longer) > 0.8 * len(longer)
+
+
+def _continues(text: str, rest: list[str]) -> bool:
+    """Whether the delimiters in ``rest`` are spaced like punctuation, unlike the one before ``text``."""
+    return any(rest) and all(cell[:1] in ("", " ") for cell in rest) and not text.startswith(" ")
+
+
+def _rejoin(row: Row, named: int, width: int, delimiter: str) -> Row:
+    """Put back together a text in the last named column that should have been quoted."""
+    if not _continues(row.cell(named - 1), row.cells[named:]):
+        return row
+    text = delimiter.join(row.cells[named - 1 :]).removesuffix(delimiter * (width - named))
+    return Row(row.line, [*row.cells[: named - 1], text])
+
+
+def _fit(row: Row, width: int, delimiter: str) -> Row:
+    """Tidy a row's cells, and mark it if it has too many."""
+    cells, problem = [tidy(cell) for cell in row.cells], None
+    if any(cells[width:]):
+        problem = (
+            f"{len(cells)} fields where the table has {width}. If a value holds {delimiter!r}, "
+            "enclose it in double quotes, and double the quotes inside it."
+        )
+    return Row(row.line, cells[:width], problem)

@@ -1,5 +1,6 @@
 """From what a table or a folder says about each clip to cuts, checked against the audio files."""
 
+import logging
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -12,6 +13,8 @@ from lhotse_ext.errors import DataError, Rejection
 
 #: Seconds by which a segment may pass its file's end, because times are rounded.
 END_TOLERANCE = 0.05
+
+_log = logging.getLogger(__name__)
 
 
 @dataclass(slots=True)
@@ -27,6 +30,8 @@ class Clip:
     start: float = 0.0
     #: In seconds; None for the rest of the file.
     duration: float | None = None
+    #: What a table without start times gives as the whole file's duration.
+    listed_duration: float | None = None
 
 
 @dataclass(slots=True)
@@ -43,9 +48,8 @@ class Entry:
 
 def build_corpus(entries: Sequence[Entry | Rejection]) -> Corpus:
     """Read the audio headers and make the cuts, keeping the order of the entries."""
-    headers = read_headers(
-        c.path for entry in entries if isinstance(entry, Entry) for c in entry.clips.values()
-    )
+    sound = [entry for entry in entries if isinstance(entry, Entry)]
+    headers = read_headers(clip.path for entry in sound for clip in entry.clips.values())
     parts: dict[str, list[Cut]] = {}
     places: dict[tuple[str, str], str] = {}
     rejected = []
@@ -63,6 +67,7 @@ def build_corpus(entries: Sequence[Entry | Rejection]) -> Corpus:
         places[entry.split, entry.id] = entry.place
         for side, cut in cuts.items():
             parts.setdefault(part_name(entry.split, side), []).append(cut)
+    _warn_of_durations(sound, headers)
     return Corpus({name: CutSet(cuts) for name, cuts in parts.items()}, rejected)
 
 
@@ -81,6 +86,21 @@ def fit_segment(start: float, duration: float | None, recording: Recording) -> f
     if min(duration, rest) * recording.sampling_rate < 1:
         raise DataError(f"the segment at {start:g} s lasts {duration:g} s. Make it end after it starts.")
     return min(duration, rest)
+
+
+def _warn_of_durations(entries: list[Entry], headers: dict[str, Header | str]) -> None:
+    """Point out the first clip that is far from its listed duration: the row may mean only a part of it."""
+    for entry in entries:
+        for clip in entry.clips.values():
+            header = headers[clip.path]
+            if clip.listed_duration is not None and isinstance(header, Header):
+                actual = header.num_samples / header.sampling_rate
+                if abs(actual - clip.listed_duration) > 0.5:
+                    _log.warning(
+                        f"{entry.place}: the duration is {clip.listed_duration:g}, but the file lasts "
+                        f"{actual:g} s. Whole files are used; to use parts, add an offset column."
+                    )
+                    return
 
 
 def _make_cut(cut_id: str, clip: Clip, header: Header | str) -> Cut:

@@ -3,7 +3,7 @@
 import logging
 import re
 from difflib import SequenceMatcher
-from itertools import combinations
+from itertools import combinations, islice
 from statistics import fmean
 
 from lhotse_ext.corpora.names import has_audio_suffix
@@ -24,7 +24,7 @@ def guess_text(table: Table, audio: int, taken: set[int]) -> list[int]:
     """
     columns = {
         column: cells
-        for column, cells in column_values(table).items()
+        for column, cells in table.samples.items()
         if column not in taken and cells and not all(map(has_audio_suffix, cells))
     }
     if not columns:
@@ -32,18 +32,24 @@ def guess_text(table: Table, audio: int, taken: set[int]) -> list[int]:
     if len(columns) == 1:
         ((column, cells),) = columns.items()
         if len(cells) > 2 and len(set(cells)) == 1 and not is_prose(cells):
-            _log.warning(f"{table.path}: every transcript is {cells[0]!r}. Is the column of text missing?")
+            doubt = f"{table.path}: column {table.label(column)} has one value, as a speaker's would"
+            if not all(table.samples.values()):
+                raise DataError(
+                    f"{doubt}, and another column is empty. Fill in the transcripts, or if these are "
+                    f"they, pass --column text={column + 1}."
+                )
+            _log.warning(f"{doubt}. It is taken as the text, since there is no other.")
         return [column]
     prose = [column for column, cells in columns.items() if is_prose(cells)]
     if any(not _repeats(cells) and not _is_numeric(cells) for cells in columns.values()):
         prose = [column for column in prose if not _is_recurring_name(columns[column])]
-    for pair in combinations(list(columns)[:20], 2):
+    for pair in combinations(list(columns)[:10], 2):
         if set(prose) <= set(pair) and _are_versions(table, *pair):
             # LJSpeech: the normalised text comes after the text as printed.
             return sorted(pair, key=lambda column: -abs(column - audio))
     if len(prose) == 1:
         return prose
-    if prose == [1, 2] and audio == 0 and len(columns) == 2:
+    if prose == list(columns) == [1, 2] and _length(columns[2]) > 0.7 * _length(columns[1]):
         _log.warning(
             f"{table.path}: the text is taken from column {table.label(2)}, as in LJSpeech, although "
             f"column {table.label(1)} says something else. To take that one, pass --column text=2."
@@ -58,12 +64,13 @@ def guess_text(table: Table, audio: int, taken: set[int]) -> list[int]:
     )
 
 
-def guess_labels(table: Table, taken: set[int]) -> dict[str, list[int]]:
+def guess_labels(table: Table, audio: int, taken: set[int]) -> dict[str, list[int]]:
     """Find a speaker and a language among the columns that are not ``taken``."""
     labels = {
         column: cells
-        for column, cells in column_values(table).items()
-        if column not in taken and cells and _could_be_speaker(cells)
+        for column, cells in table.samples.items()
+        # Values that come before the audio and never recur are ids of some kind.
+        if column not in taken and cells and _could_be_speaker(cells) and (column > audio or _repeats(cells))
     }
     roles = {}
     codes = [column for column, cells in labels.items() if all(map(_LANGUAGE.fullmatch, cells))]
@@ -72,18 +79,16 @@ def guess_labels(table: Table, taken: set[int]) -> dict[str, list[int]]:
         del labels[codes[0]]
     if len(labels) == 1:
         roles["speaker"] = list(labels)
+        _log.warning(
+            f"{table.path} has no header; column {table.label(*labels)} is taken as the speaker. "
+            "If it is not, pass --column speaker= to go without."
+        )
     elif labels:
         _log.warning(
             f"{table.path}: no speaker is set, since it could be in column "
             f"{' or '.join(map(table.label, labels))}. Choose one with --column speaker=NUMBER."
         )
     return roles
-
-
-def column_values(table: Table) -> dict[int, list[str]]:
-    """A sample of each column's filled cells."""
-    rows = table.sample()
-    return {column: [row.cell(column) for row in rows if row.cell(column)] for column in range(table.width)}
 
 
 def resemblance(pairs: list[tuple[str, str]]) -> float:
@@ -99,8 +104,8 @@ def is_prose(cells: list[str]) -> bool:
 
 def _are_versions(table: Table, first: int, second: int) -> bool:
     """Whether two columns hold the same texts, give or take spelled-out numbers and punctuation."""
-    pairs = [(row.cell(first), row.cell(second)) for row in table.sample(50)]
-    filled = [pair for pair in pairs if all(pair)]
+    pairs = ((row.cell(first), row.cell(second)) for row in table.sound_rows)
+    filled = list(islice(filter(all, pairs), 50))
     if 2 * sum(a == b for a, b in filled) >= len(filled) > 0:
         return True
     return resemblance(filled) > 0.6
@@ -112,6 +117,10 @@ def _is_phrase(cell: str) -> bool:
         return True
     is_name = len(words) <= 3 and not any(word[0].islower() for word in words)
     return (len(words) > 1 and not is_name) or (cell.endswith(".") and not cell[-2:].isupper())
+
+
+def _length(cells: list[str]) -> float:
+    return fmean(map(len, cells))
 
 
 def _is_numeric(cells: list[str]) -> bool:

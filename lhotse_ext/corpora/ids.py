@@ -5,10 +5,7 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from lhotse_ext.corpora.locating import as_posix, is_absolute
-from lhotse_ext.corpora.names import split_audio_suffix
-
-# Not ``names.AUDIO_FOLDERS``: that list may grow, and this one must not.
-_SILENT_FOLDERS = {"wavs", "wav", "clips", "audio", "audios", "recordings", "flac", "mp3", "data"}
+from lhotse_ext.corpora.names import AUDIO_FOLDERS, split_audio_suffix
 
 
 def file_ids(references: Iterable[str], root: Path) -> dict[str, str]:
@@ -42,5 +39,5 @@ def _shorten(path: str) -> str:
     *folders, name = path.split("/")
     if is_absolute(path) or ".." in folders:
         folders = []
-    kept = [folder for folder in folders if folder.lower() not in _SILENT_FOLDERS]
+    kept = [folder for folder in folders if folder.lower() not in AUDIO_FOLDERS]
     return "/".join([*kept, split_audio_suffix(name)[0]])

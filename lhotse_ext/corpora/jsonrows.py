@@ -8,11 +8,8 @@ from typing import Any
 
 from lhotse_ext.corpora.lines import tidy
 from lhotse_ext.corpora.names import fold, meaning_of
-from lhotse_ext.corpora.rows import Row, Table
+from lhotse_ext.corpora.rows import MAX_COLUMNS, Row, Table
 from lhotse_ext.errors import DataError
-
-#: A bound on the work for objects that use data, such as ids, as their keys.
-MAX_KEYS = 1000
 
 _COMMENT = ("//", "#")
 _BETWEEN_OBJECTS = re.compile(r"[\s,\[\]]*")
@@ -20,7 +17,9 @@ _BETWEEN_OBJECTS = re.compile(r"[\s,\[\]]*")
 
 def is_json(lines: list[str]) -> bool:
     """Whether a file holds JSON objects, whatever its suffix says. Title lines may come first."""
-    head = [line for line in lines[:100] if line.strip() and not line.lstrip().startswith(_COMMENT)][:5]
+    head = [line[:1000] for line in lines[:100] if line.strip() and not line.lstrip().startswith(_COMMENT)][
+        :5
+    ]
     return any(re.match(r'\s*(\[\s*)?(\{\s*(["\'].*["\']\s*:|\}|$)|\[\s*\]?\s*$)', line) for line in head)
 
 
@@ -36,7 +35,7 @@ def json_values(path: Path, lines: list[str], decoder: json.JSONDecoder) -> Iter
             try:
                 yield number, decoder.decode(line)
             except (ValueError, RecursionError) as error:
-                yield number, ValueError(f"{_explain(error)}. Put one JSON object on each line.")
+                yield number, ValueError(f"{_explain(error)}. Correct it; each line holds one object.")
 
 
 def _spread_values(path: Path, text: str, decoder: json.JSONDecoder) -> Iterator[tuple[int, Any]]:
@@ -54,6 +53,10 @@ def _spread_values(path: Path, text: str, decoder: json.JSONDecoder) -> Iterator
 
 def _explain(error: Exception) -> str:
     if isinstance(error, json.JSONDecodeError):
+        if error.doc[error.pos : error.pos + 1] in ("}", "]") and error.doc[: error.pos].rstrip().endswith(
+            ","
+        ):
+            return "not valid JSON (a comma follows the last item)"
         return f"not valid JSON ({error.msg.removesuffix(' at')} at column {error.colno})"
     return "nested too deeply" if isinstance(error, RecursionError) else str(error)
 
@@ -75,8 +78,10 @@ def parse_json(path: Path, lines: list[str]) -> Table:
                 columns[key] = folded.setdefault(fold(key), len(names))
                 if columns[key] == len(names):
                     names.append(key)
-        if len(names) > MAX_KEYS:
-            raise DataError(f"{path}, line {number}: over {MAX_KEYS} keys. Write one object for each clip.")
+        if len(names) > MAX_COLUMNS:
+            raise DataError(
+                f"{path}, line {number}: over {MAX_COLUMNS:,} keys. Write one object for each clip."
+            )
         rows.append(_row(number, value, columns, len(names)))
     return Table(path, names, len(names), [_padded(row, len(names)) for row in rows])
 

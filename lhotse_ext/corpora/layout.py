@@ -1,23 +1,24 @@
 """Finding the files that make up a corpus, and the part that each one belongs to."""
 
+import logging
+import os
 import re
 from pathlib import Path
 from typing import Literal, NamedTuple
 
 from lhotse_ext.corpora.corpus import part_name
 from lhotse_ext.corpora.manifests import SHARD, manifest_kind
-from lhotse_ext.corpora.names import SIDES, SPLITS, split_audio_suffix
-from lhotse_ext.corpora.sidecars import walk_clips
+from lhotse_ext.corpora.names import SIDES, SPLITS, fold_case, is_paperwork, is_visible, split_audio_suffix
+from lhotse_ext.corpora.sidecars import is_sidecar, walk_clips
 from lhotse_ext.errors import ConfigError, DataError
 
+_log = logging.getLogger(__name__)
 _TABLE = re.compile(r"(.+)\.(csv|tsv|psv|jsonl|ndjson|json|txt|list)(\.gz)?", re.IGNORECASE)
 _MANIFEST = re.compile(r"(?:(.*?)[_-])??(cuts|recordings|supervisions)(?:[_-](.+?))?\.jsonl?(?:\.gz)?")
-_NOT_TABLES = re.compile(
-    r"(readme|licen[cs]e|copying|notes?|changelog|requirements|rejected|job|config|dataset_infos?)\.",
-    re.IGNORECASE,
-)
 #: Tables that hold a whole corpus, whatever lies beside them.
 _MAIN_TABLES = ("metadata.csv", "metadata.jsonl", "metadata.tsv", "metadata.txt", "metadata.json")
+#: Common Voice's other lists, which overlap its splits or are not for training.
+_COMMON_VOICE = re.compile(r"((un|in)?validated(_sentences)?|other|reported|clip_durations)\.tsv")
 _MAX_DEPTH = 3
 
 
@@ -35,7 +36,8 @@ def find_sources(path: Path) -> list[Source]:
     """What to read for the folder or file that the user gave."""
     try:
         if path.is_dir():
-            return _in_folder(path, 0) or _bare_audio(path)
+            sources = _in_folder(path, 0) or _bare_audio(path)
+            return sources if len(sources) > 1 else [sources[0]._replace(part="")]
         if not path.exists():
             raise ConfigError(f"{path} does not exist. Give a corpus folder, a table or a Lhotse manifest.")
     except OSError as error:
@@ -59,9 +61,9 @@ def find_sources(path: Path) -> list[Source]:
 
 def _in_folder(folder: Path, depth: int) -> list[Source]:
     """The sources of the first layout that fits. Empty if ``folder`` has no transcripts and no manifests."""
-    visible = sorted(path for path in folder.iterdir() if not path.name.startswith((".", "__MACOSX", "~$")))
-    stems = {stem.casefold() for stem, suffix in (split_audio_suffix(p.name) for p in visible) if suffix}
-    files = [path for path in visible if _TABLE.fullmatch(path.name) and not _is_sidecar(path, stems)]
+    names = sorted(filter(is_visible, os.listdir(folder)))  # noqa: PTH208 (there may be millions)
+    stems = {fold_case(stem) for stem, suffix in map(split_audio_suffix, names) if suffix}
+    files = [folder / name for name in names if _TABLE.fullmatch(name) and not is_sidecar(name, stems)]
     by_name = {path.name.lower(): path for path in files}
     if main := next((by_name[name] for name in _MAIN_TABLES if name in by_name), None):
         return find_sources(main)
@@ -69,47 +71,65 @@ def _in_folder(folder: Path, depth: int) -> list[Source]:
         return [Source("shar", folder)]
     if manifests := _manifests(files, "cuts") or _manifests(files, "recordings"):
         return manifests
-    tables = [path for path in files if not _NOT_TABLES.match(path.name)]
-    if splits := [Source("table", path, split) for path in tables if (split := _split_in(path.name))]:
-        return _distinct(folder, splits)
-    if "validated.tsv" in by_name:  # Common Voice without its splits.
-        return [Source("table", by_name["validated.tsv"])]
-    folders = [path for path in visible if path.is_dir()] if depth < _MAX_DEPTH else []
-    # A stray text file is more likely notes than a table.
+
+    tables = [path for path in files if not is_paperwork(path.name)]
+    # Beside other tables, a .txt or .json file is more likely notes.
     likely = [path for path in tables if not path.name.lower().endswith((".txt", ".json"))]
-    if not likely and (parts := _part_folders(folders, depth)):
+    if chosen := _split_tables(folder, likely):
+        return chosen
+    subfolders = [folder / name for name in next(os.walk(folder))[1] if is_visible(name)]
+    subfolders = sorted(subfolders) if depth < _MAX_DEPTH else []
+    if not likely and (parts := _part_folders(subfolders, depth)):
         return _distinct(folder, parts)
-    has_sidecars = len(likely) != 1 and any(transcript for _, transcript in walk_clips(folder))
-    if (likely or tables) and not has_sidecars:
-        return _distinct(folder, [s for path in likely or tables for s in find_sources(path)])
-    if has_sidecars:
+    transcribed = [bool(clip.transcript) for clip in walk_clips(folder) if clip.audio]
+    if any(transcribed) and (not tables or 2 * sum(transcribed) > len(transcribed)):
+        _warn_of_unread(likely, "the text files beside the audio")
         return [Source("sidecars", folder)]
-    # An unpacked archive often has the corpus a folder or two down.
-    inner = [(path, sources) for path in folders if (sources := _in_folder(path, depth + 1))]
-    if len(inner) > 1:
-        raise DataError(f"{folder} holds several corpora: {_names([p for p, _ in inner])}. Give one of them.")
-    return inner[0][1] if inner else []
+    if tables:
+        alone = [source for path in likely or tables for source in find_sources(path)]
+        return _split_tables(folder, tables) or _distinct(folder, alone)
+    return _further_down(folder, subfolders, depth, has_audio=bool(transcribed))
+
+
+def _split_tables(folder: Path, tables: list[Path]) -> list[Source]:
+    """The tables that are named after splits, as Common Voice's and NeMo's are."""
+    sources = [Source("table", path, split) for path in tables if (split := _split_in(path.name))]
+    sources = sources or [Source("table", path) for path in tables if path.name == "validated.tsv"]
+    if sources:
+        others = [path for path in tables if not (_split_in(path.name) or _COMMON_VOICE.fullmatch(path.name))]
+        _warn_of_unread(others, _names([source.path for source in sources]))
+    return _distinct(folder, sources)
 
 
 def _part_folders(folders: list[Path], depth: int) -> list[Source]:
-    """The sources in subfolders such as ``train`` and ``test``, if those are all that holds audio."""
-    parts = {path: _split_in(path.name, whole=True) for path in folders}
+    """The sources in subfolders such as ``train`` and ``test``, unless others hold transcripts too."""
+    parts = {path: SPLITS.get(path.name.lower(), "") for path in folders}
     parts |= {path: path.name for path in folders if path.name in SIDES and any(path.glob("cuts*"))}
-    if not any(parts.values()) or any(next(walk_clips(path), None) for path in folders if not parts[path]):
-        return []
     sources = []
     for path, part in parts.items():
         if part:
-            found = _in_folder(path, depth + 1)
-            found = found or ([Source("sidecars", path)] if next(walk_clips(path), None) else [])
+            found = _in_folder(path, depth + 1) or [Source("sidecars", path)] * _has_audio(path)
             sources += [
-                source._replace(part=part_name(part, source.part.removeprefix(part))) for source in found
+                s._replace(part=part_name(part, s.part.removeprefix(part).lstrip("_"))) for s in found
             ]
+    if any(source.kind == "sidecars" for source in sources):
+        # Other folders' audio would be lost. Beside tables or manifests, it is what those point to.
+        return [] if any(_has_audio(path) for path in folders if not parts[path]) else sources
     return sources
 
 
+def _further_down(folder: Path, subfolders: list[Path], depth: int, *, has_audio: bool) -> list[Source]:
+    """The one corpus in a subfolder, which is where unpacking an archive often leaves it."""
+    inner = {path: sources for path in subfolders if (sources := _in_folder(path, depth + 1))}
+    if has_audio:  # Then cuts are what an earlier run made of it.
+        inner = {path: sources for path, sources in inner.items() if sources[0].kind != "cuts"}
+    if len(inner) > 1:
+        raise DataError(f"{folder} holds several corpora: {_names(list(inner))}. Give one of them.")
+    return next(iter(inner.values()), [])
+
+
 def _bare_audio(folder: Path) -> list[Source]:
-    if next(walk_clips(folder), None) is None:
+    if not _has_audio(folder):
         raise DataError(
             f"{folder} holds no corpus: no table such as metadata.csv, no Lhotse manifest and no audio. "
             "Give the folder that has them, or the table itself."
@@ -117,9 +137,15 @@ def _bare_audio(folder: Path) -> list[Source]:
     return [Source("sidecars", folder)]
 
 
-def _is_sidecar(path: Path, stems: set[str]) -> bool:
-    name = split_audio_suffix(path.stem)[0].casefold()
-    return name in stems or name.rpartition(".")[0] in stems
+def _has_audio(folder: Path) -> bool:
+    return next(walk_clips(folder), None) is not None
+
+
+def _warn_of_unread(tables: list[Path], instead: str) -> None:
+    if tables:
+        _log.warning(
+            f"{tables[0].parent}: reading {instead}, not {_names(tables)}. To read another table, give it as CORPUS."
+        )
 
 
 def _manifests(files: list[Path], kind: Literal["cuts", "recordings"]) -> list[Source]:
@@ -141,17 +167,16 @@ def _partner(path: Path, kind: str, other: str) -> Path | None:
     return next((path.with_name(name) for name in names if word and path.with_name(name).is_file()), None)
 
 
-def _split_in(name: str, *, whole: bool = False) -> str:
+def _split_in(name: str) -> str:
     """The split that a name such as ``dev.tsv`` or ``train_manifest.json`` stands for, or ``""``."""
-    words = [name.lower()] if whole else re.split(r"[\W_]+", name.lower())
-    return next((SPLITS[word] for word in words if word in SPLITS), "")
+    return next((SPLITS[word] for word in re.split(r"[\W_]+", name.lower()) if word in SPLITS), "")
 
 
 def _distinct(folder: Path, sources: list[Source]) -> list[Source]:
     """``sources`` with training data first, if no two of them claim the same part."""
-    for source in sources:
-        if len(rivals := [other.path for other in sources if other.part == source.part]) > 1:
-            what = f"its {source.part} part" if source.part else "the corpus"
+    for part in dict.fromkeys(source.part for source in sources):
+        if len(rivals := [source.path for source in sources if source.part == part]) > 1:
+            what = f"its {part} part" if part else "the corpus"
             raise DataError(
                 f"{folder}: {what} could be any of {_names(rivals)}. Give the one to read as CORPUS."
             )

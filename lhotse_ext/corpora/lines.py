@@ -14,7 +14,7 @@ MAX_LINE_BYTES = 1024 * 1024
 
 _log = logging.getLogger(__name__)
 _UNDECODED = re.compile("[\ud800-\udfff]")
-_GAP = re.compile(r" *[\t\r\n][ \t\r\n]*|\xa0")
+_GAP = re.compile(r"(?<! ) *[\t\r\n][ \t\r\n]*|[\t\r\n]+|\xa0")
 _EDGES = re.compile(r"^[\s\0\ufeff\u200b]+|(?<![\s\0\ufeff\u200b])[\s\0\ufeff\u200b]+$")
 _NOT_TEXT = {
     b"PK\x03\x04": "a spreadsheet or a zip archive. Save it as CSV (UTF-8), or unpack it",
@@ -23,7 +23,7 @@ _NOT_TEXT = {
 }
 # What Windows-1252 text has beyond ASCII: a few accented letters beside plain ones, and punctuation.
 _WESTERN = re.compile(
-    "(?<=[A-Za-z])[À-ÿŒœ]{1,3}|[À-ÿŒœ]{1,2}(?=[A-Za-z])|(?<![^\0-@])[àÀéÉèÈóôåÅ](?![^\0-@])"
+    "(?<=[A-Za-z])[À-ÿŒœ]{1,3}|[À-ÿŒœ]{1,2}(?=[A-Za-z])|(?<![^\0-~])[àÀéÉèÈóôåÅ](?![^\0-~])"
     "|[\u2018\u2019\u201a\u201c-\u201e\u2013\u2014…«»\xa0€°]|(?<![A-Za-z])[¡¿£§©µ½¼]|(?<![A-Za-z]{2})[ªº²]"
 )
 

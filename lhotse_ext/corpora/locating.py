@@ -3,11 +3,10 @@
 import os
 import posixpath
 import re
-import unicodedata
 from functools import cached_property
 from pathlib import Path
 
-from lhotse_ext.corpora.names import AUDIO_FOLDERS, AUDIO_SUFFIXES, split_audio_suffix
+from lhotse_ext.corpora.names import AUDIO_FOLDERS, AUDIO_SUFFIXES, fold_case, split_audio_suffix
 
 
 def as_posix(reference: str) -> str:
@@ -18,10 +17,6 @@ def as_posix(reference: str) -> str:
 def is_absolute(reference: str) -> bool:
     """Whether a path from :func:`as_posix` is absolute on some system."""
     return bool(re.match(r"/|[A-Za-z]:/", reference))
-
-
-def _fold(name: str) -> str:
-    return name.lower() if name.isascii() else unicodedata.normalize("NFC", name).casefold()
 
 
 class AudioFinder:
@@ -51,8 +46,13 @@ class AudioFinder:
         for base, relative in self._places(folder):
             if (place := self._folder(base, relative)) and (file := self._file(place, name)):
                 return file
-        nested = [] if folder else self._nested.get(_fold(split_audio_suffix(name)[0]), [])
+        nested = [] if folder else self._nested.get(fold_case(split_audio_suffix(name)[0]), [])
         return self._file(nested[0], name) if len(nested) == 1 else None
+
+    def find_as_written(self, reference: str) -> str | None:
+        """The file that the system would open for ``reference``, unless the user chose an audio folder."""
+        is_there = not self._chosen and os.path.isfile(reference)  # noqa: PTH113 (this one never raises)
+        return str(Path(reference).absolute()) if is_there else None
 
     def exists(self, reference: str) -> bool:
         """Whether :meth:`find` finds a file."""
@@ -61,7 +61,7 @@ class AudioFinder:
     def explain_missing(self, reference: str) -> str:
         """Say where a file was looked for, and what to do."""
         folder, name = posixpath.split(as_posix(reference))
-        if not folder and len(nested := self._nested.get(_fold(split_audio_suffix(name)[0]), [])) > 1:
+        if not folder and len(nested := self._nested.get(fold_case(split_audio_suffix(name)[0]), [])) > 1:
             return f"{name!r} is in both {nested[0]} and {nested[1]}. Give its folder in the table."
         suffix = "" if split_audio_suffix(name)[1] else ".{wav,flac,mp3,ogg,opus}"
         tried = dict.fromkeys(
@@ -72,10 +72,13 @@ class AudioFinder:
     def _places(self, folder: str) -> list[tuple[str, str]]:
         """Each base folder to try, with the path from there to the file's folder."""
         if not is_absolute(folder + "/") or not folder:
-            places = [(base, folder) for base in self._homes + (self._outer if folder else [])]
+            places = [(home, folder) for home in self._homes]
+            # Another corpus may have the same paths, so look outside only if the whole folder is absent.
+            if not any(self._folder(home, folder.partition("/")[0]) for home in self._homes):
+                places += [(base, folder) for base in self._outer]
             # --audio-dir may name the very folder that the paths start with.
             first, _, rest = folder.partition("/")
-            if self._chosen and (_fold(first) in (*AUDIO_FOLDERS, _fold(self.root.name))):
+            if self._chosen and (fold_case(first) in (*AUDIO_FOLDERS, fold_case(self.root.name))):
                 places.append((str(self.root), rest))
             return places
         anchor = Path(folder).anchor
@@ -99,12 +102,11 @@ class AudioFinder:
         return self._folders[base, relative]
 
     def _file(self, folder: str, name: str) -> str | None:
-        has_suffix = split_audio_suffix(name)[1]
-        for candidate in [name] if has_suffix else [name + suffix for suffix in AUDIO_SUFFIXES]:
+        for candidate in (
+            [name] if split_audio_suffix(name)[1] else [name + suffix for suffix in AUDIO_SUFFIXES]
+        ):
             if match := self._match(folder, candidate):
                 return folder.rstrip(os.sep) + os.sep + match
-        if not has_suffix and "." in name[1:] and (match := self._match(folder, name)):  # A rarer format.
-            return str(Path(folder, match)) if Path(folder, match).is_file() else None
         return None
 
     def _match(self, folder: str, name: str) -> str | None:
@@ -113,9 +115,9 @@ class AudioFinder:
             listing = self._listings[folder] = {}
             for _, folders, files in os.walk(folder):  # Yields nothing for a folder that cannot be listed.
                 for entry in folders + files:
-                    listing.setdefault(_fold(entry), []).append(entry)
+                    listing.setdefault(fold_case(entry), []).append(entry)
                 break
-        entries = self._listings[folder].get(_fold(name), [])
+        entries = self._listings[folder].get(fold_case(name), [])
         return name if name in entries else entries[0] if len(entries) == 1 else None
 
     @cached_property
@@ -124,6 +126,6 @@ class AudioFinder:
         nested: dict[str, list[str]] = {}
         for home in self._homes[:1] if self._chosen else self._homes[1:]:
             for folder, _, files in os.walk(home):
-                for stem in {_fold(stem) for stem, suffix in map(split_audio_suffix, files) if suffix}:
+                for stem in {fold_case(stem) for stem, suffix in map(split_audio_suffix, files) if suffix}:
                     nested.setdefault(stem, []).append(folder)
         return nested

@@ -1,7 +1,8 @@
-"""The names that people give to columns, splits and folders, and what each one means."""
+"""The names that people give to columns, splits, files and folders, and what each one means."""
 
 import re
 import unicodedata
+from collections.abc import Iterator
 
 SIDES = ("source", "target")
 #: What a table can say about one clip. In a table of pairs, each of these exists once for each side.
@@ -9,8 +10,10 @@ CLIP_ROLES = ("audio", "text", "speaker", "language", "gender", "start", "end", 
 ROLES = ("id", "split", *CLIP_ROLES, *(f"{side}_{role}" for side in SIDES for role in CLIP_ROLES))
 
 #: In order of preference, for a name that is given without its suffix.
-AUDIO_SUFFIXES = (".wav", ".flac", ".mp3", ".ogg", ".opus", ".oga", ".aiff", ".aif", ".sph", ".m4a", ".aac")
+AUDIO_SUFFIXES: tuple[str, ...] = (".wav", ".flac", ".mp3", ".ogg", ".opus", ".oga", ".aiff", ".aif", ".sph")
+AUDIO_SUFFIXES += (".au", ".caf", ".w64", ".m4a", ".aac", ".wma", ".webm")
 #: Folders that only say "the audio is here". They are searched, and they are no part of an id.
+#: Ids depend on this list and the one above, so adding to either would change some.
 AUDIO_FOLDERS = ("wavs", "wav", "clips", "audio", "audios", "recordings", "flac", "mp3", "data")
 
 #: The part for each usual name of a split.
@@ -38,28 +41,53 @@ _COLUMNS = {
     "end": ["end endtime"],
     "duration": ["duration"],
 }
-_MEANINGS = {
-    name: (role, rank)
-    for role, lines in _COLUMNS.items()
-    for rank, line in enumerate(lines)
-    for name in line.split()
-}
 _SIDE_WORDS = {
-    "source": ("source", "question", "prompt", "input", "query", "user", "src", "q"),
-    "target": ("target", "answer", "response", "output", "reply", "assistant", "tgt", "a"),
+    "source": "source question prompt input query user src q",
+    "target": "target answer response output reply assistant tgt a",
 }
-for _side, _words in _SIDE_WORDS.items():
-    for _word in _words:
-        _MEANINGS[_word] = (f"{_side}_text", 3)
-        for _role in CLIP_ROLES:
-            for _rank, _line in enumerate(_COLUMNS[_role]):
-                for _name in _line.split():
-                    _MEANINGS[_word + _name] = _MEANINGS[_name + _word] = (f"{_side}_{_role}", _rank)
+
+
+def _list_meanings() -> Iterator[tuple[str, tuple[str, int]]]:
+    """Every known column name, with its role and rank."""
+    plain = [
+        (name, role, rank)
+        for role, lines in _COLUMNS.items()
+        for rank, line in enumerate(lines)
+        for name in line.split()
+    ]
+    for side, words in _SIDE_WORDS.items():
+        for word in words.split():
+            if len(word) > 1:
+                yield word, (f"{side}_text", len(_COLUMNS["text"]))
+            for name, role, rank in plain:
+                if role in CLIP_ROLES:
+                    yield word + name, (f"{side}_{role}", rank)
+                    yield name + word, (f"{side}_{role}", rank)
+    yield from ((name, (role, rank)) for name, role, rank in plain)
+
+
+_MEANINGS = dict(_list_meanings())
 
 
 def fold(name: str) -> str:
     """``name`` without the differences that typing makes: ``File Name`` and ``file_name`` fold alike."""
     return re.sub(r"[\W_]+", "", unicodedata.normalize("NFKC", name).casefold())
+
+
+def fold_case(name: str) -> str:
+    """A file's name without its letter case, and with accents stored one way."""
+    return name.lower() if name.isascii() else unicodedata.normalize("NFC", name).casefold()
+
+
+def is_visible(name: str) -> bool:
+    """Whether a file or folder is the user's own, and not hidden or left by macOS or Office."""
+    return not name.startswith((".", "__MACOSX", "~$"))
+
+
+def is_paperwork(name: str) -> bool:
+    """Whether a file's name shows that it describes a corpus and is neither a table nor a transcript."""
+    stems = "readme|licen[cs]e|copying|notes?|changelog|requirements|rejected|job|config|dataset_infos?"
+    return bool(re.match(rf"({stems})\.", name.lower()))
 
 
 def meaning_of(column: str) -> tuple[str, int] | None:

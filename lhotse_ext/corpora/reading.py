@@ -6,8 +6,9 @@ from pathlib import Path
 from lhotse_ext.corpora.corpus import Corpus
 from lhotse_ext.corpora.entries import build_corpus
 from lhotse_ext.corpora.layout import Source, find_sources
-from lhotse_ext.corpora.manifests import join_manifests, open_cuts, open_shar
+from lhotse_ext.corpora.manifests import open_cuts, open_shar
 from lhotse_ext.corpora.options import CorpusOptions
+from lhotse_ext.corpora.recordings import join_manifests
 from lhotse_ext.corpora.sidecars import read_sidecars
 from lhotse_ext.corpora.tables import read_table
 from lhotse_ext.errors import DataError

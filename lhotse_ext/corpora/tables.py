@@ -1,6 +1,8 @@
 """A table's rows as entries: an id, audio files that exist, and their texts."""
 
+import logging
 import re
+import unicodedata
 from pathlib import Path
 
 from lhotse_ext.corpora import ids
@@ -15,7 +17,8 @@ from lhotse_ext.corpora.options import CorpusOptions
 from lhotse_ext.corpora.rows import Row, Table
 from lhotse_ext.errors import DataError, Rejection
 
-_SECONDS = re.compile(r"(?:(?:(\d{1,4}):)?(\d{1,4}):)?((?:\d{1,9}[.,]?|[.,]\d)\d*(?:[eE]-\d+)?)")
+_log = logging.getLogger(__name__)
+_SECONDS = re.compile(r"(?:(?:(\d{1,4}):)?(\d{1,4}):)?((?:\d{1,9}[.,]?|[.,]\d)\d*(?:[eE][-+]?\d{1,2})?)")
 
 
 def read_table(path: Path, options: CorpusOptions, split: str = "") -> list[Entry | Rejection]:
@@ -32,9 +35,26 @@ def read_table(path: Path, options: CorpusOptions, split: str = "") -> list[Entr
         table = parse_json(path, lines)
     else:
         table = parse_delimited(path, lines, options, finder.exists)
-    roles = assign_roles(table, options, finder.exists) if table.sample(1) else {}
+    roles = assign_roles(table, options, finder.exists) if table.sound_rows else {}
     reader = _RowReader(table, roles, finder, split)
-    return [reader.read(row) for row in table.rows]
+    entries = [reader.read(row) for row in table.rows]
+    _warn_of_respelled_speakers(entries)
+    return entries
+
+
+def _warn_of_respelled_speakers(entries: list[Entry | Rejection]) -> None:
+    """Point out the first speaker whose name is another's but for letter case or a full stop."""
+    places = {
+        c.speaker: e.place for e in entries if isinstance(e, Entry) for c in e.clips.values() if c.speaker
+    }
+    spellings: dict[str, str] = {}
+    for speaker, place in places.items():
+        key = unicodedata.normalize("NFKC", speaker).casefold().rstrip(".")
+        if (other := spellings.setdefault(key, speaker)) != speaker:
+            _log.warning(
+                f"{place}: {speaker!r} and {other!r} count as two speakers. Spell them alike if they are one."
+            )
+            return
 
 
 class _RowReader:
@@ -116,18 +136,20 @@ class _RowReader:
             for role in ("speaker", "language", "gender")
         )
         clip = Clip(path, self._file_ids[file], text or None, speaker, language, gender)
-        # A duration alone only describes the file, often rounded or out of date.
         if f"{prefix}start" in self._roles or f"{prefix}end" in self._roles:
             clip.start = self._seconds(row, f"{prefix}start") or 0.0
             end = self._seconds(row, f"{prefix}end")
             clip.duration = (
                 self._seconds(row, f"{prefix}duration") if end is None else round(end - clip.start, 9)
             )
+        elif _SECONDS.fullmatch(self._value(row, f"{prefix}duration")):
+            # A duration alone only describes the file, and is often rounded or out of date.
+            clip.listed_duration = self._seconds(row, f"{prefix}duration")
         return clip
 
     def _seconds(self, row: Row, role: str) -> float | None:
         if not (value := self._value(row, role)):
             return None
-        if not (time := _SECONDS.fullmatch(value)):
+        if not (time := _SECONDS.fullmatch(unicodedata.normalize("NFKC", value))):
             raise DataError(f"the {role} {value!r} is not a time. Write seconds, such as 61.5, or 1:01.5.")
         return 3600 * int(time[1] or 0) + 60 * int(time[2] or 0) + float(time[3].replace(",", "."))

@@ -1,0 +1,93 @@
+import errno
+import gzip
+import json
+import os
+from importlib.resources import files
+
+import pytest
+from click.testing import CliRunner
+from lhotse import CutSet, validate
+
+from lhotse_ext.cli.prepare import prepare as command
+from lhotse_ext.corpora import prepare, read_corpus
+from lhotse_ext.errors import ConfigError, DataError
+
+
+@pytest.fixture
+def corpus(folder):
+    (folder / "metadata.csv").write_text("a1|Hello there\ngone|Not here\n007|None\n")
+    return folder
+
+
+def contents(folder):
+    return {path.name: path.read_bytes() for path in folder.iterdir()}
+
+
+def test_writes_cuts_and_rejections_reproducibly(corpus, tmp_path):
+    result = prepare(corpus, tmp_path / "out")
+    written = contents(tmp_path / "out")
+    assert set(written) == {"cuts.jsonl.gz", "rejected.jsonl"}
+    assert list(CutSet.from_file(tmp_path / "out" / "cuts.jsonl.gz")) == list(result.parts[""])
+    assert json.loads(written["rejected.jsonl"]) == {"id": "gone", "reason": result.rejected[0].reason}
+    prepare(corpus, tmp_path / "out")
+    assert contents(tmp_path / "out") == written
+
+
+def test_the_demo_corpus_becomes_pairs_that_open_again(tmp_path):
+    assert prepare(files("lhotse_ext") / "demo_corpus", tmp_path).rejected == []
+    parts = read_corpus(tmp_path).parts
+    assert list(parts) == ["source", "target"]
+    source, target = (cuts.to_eager() for cuts in parts.values())
+    assert len(source) == 16
+    assert [cut.id for cut in source] == [cut.id for cut in target]
+    assert all(cut.supervisions[0].text.endswith("?") for cut in source)
+    validate(target, read_data=True)
+
+
+def test_old_and_new_parts_are_never_mixed(corpus, tmp_path):
+    prepare(corpus, tmp_path / "out")
+    with pytest.raises(ConfigError, match=r"holds cuts\.jsonl\.gz"):
+        prepare(files("lhotse_ext") / "demo_corpus", tmp_path / "out")
+    with pytest.raises(ConfigError, match="both read and written"):
+        prepare(tmp_path / "out", tmp_path / "out")
+
+
+def test_a_full_disk_leaves_the_old_files(corpus, tmp_path, monkeypatch):
+    def fail(_):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    prepare(corpus, tmp_path / "out")
+    before = contents(tmp_path / "out")
+    (corpus / "metadata.csv").write_text("a2|Something else\n")
+    monkeypatch.setattr(os, "fsync", fail)
+    with pytest.raises(DataError, match="No space left"):
+        prepare(corpus, tmp_path / "out")
+    assert contents(tmp_path / "out") == before
+
+
+def test_a_damaged_cut_is_named(corpus, tmp_path):
+    prepare(corpus, tmp_path / "out")
+    lines = gzip.decompress((tmp_path / "out" / "cuts.jsonl.gz").read_bytes())
+    (tmp_path / "mine.jsonl").write_bytes(lines + b'{"id": \n')
+    with pytest.raises(DataError, match=r"mine\.jsonl: cut 3 is damaged"):
+        prepare(tmp_path / "mine.jsonl", tmp_path / "copy")
+
+
+def test_command_prints_a_summary_and_the_first_rejections(folder, tmp_path):
+    rows = ["Clip\tWho\tWords", "a1\tann\tyes", *(f"gone{i}\tann\tno" for i in range(7))]
+    (folder / "list.txt").write_bytes("\n".join(rows).encode("cp1251"))
+    options = "--column text=Words --column speaker=2 --delimiter tab --encoding cp1251 --header --no-quoting"
+    result = CliRunner().invoke(command, [str(folder), str(tmp_path / "out"), *options.split()])
+    assert result.exit_code == 0, result.output
+    assert (
+        "cuts.jsonl.gz: 1 cut, 1.0 s, 1 speaker\n  first: id 'a1', speaker 'ann', text 'yes'" in result.output
+    )
+    assert "Rejected 7, listed in" in result.output
+    assert "gone4: " in result.output
+    assert result.output.endswith("and 2 more\n")
+
+
+def test_command_refuses_a_malformed_column(corpus, tmp_path):
+    result = CliRunner().invoke(command, [str(corpus), str(tmp_path / "out"), "--column", "text"])
+    assert result.exit_code == 2
+    assert "ROLE=COLUMN" in result.output

@@ -1,0 +1,290 @@
+import gzip
+import time
+
+import pytest
+
+from lhotse_ext.corpora.lines import MAX_LINE_BYTES
+from lhotse_ext.errors import ConfigError, DataError
+
+TEXTS = {"a1": "Good morning, all.", "a2": 'She said "no" twice', "007": "None"}
+A1, A2, A7 = TEXTS.values()
+QUOTED = '"She said ""no"" twice"'
+
+FORMS = {
+    "ljspeech": f"a1|Good morning all|{A1}\na2|{A2}|{A2}\n007|None|None\n",
+    "normalised text only where it differs": f"a1|Good morning all|{A1}\na2|{A2}\n007|None\n",
+    "empty third column": f"a1|{A1}|\na2|{A2}|\n007|None|\n",
+    "suffixes and blank lines": f"a1.wav|{A1}\n\n  \na2.WAV|{A2}\n\n007.wav|None",
+    "mark and CRLF": f"\ufeffa1|{A1}\r\na2|{A2}\r\n007|None\r\n\r\n",
+    "CR": f"a1|{A1}\ra2|{A2}\r007|None\r",
+    "stray spaces": f" a1 | {A1}\xa0\na2 |\t{A2}\n007| None \n",
+    "text first": f"{A1}\ta1\n{A2}\ta2\nNone\t007\n",
+    "title, no header": f"My clips||\n# made today\na1|{A1}|\na2|{A2}|\n007|None|\n||\n",
+    "commas": f'file,text\nwavs/a1.wav,"{A1}"\nwavs/a2.wav,{QUOTED}\nwavs/007.wav,None\n',
+    "commas, never quoted": f"file,text\na1,{A1}\na2,{A2}\n007,None\n",
+    "commas, never quoted, no header": f"a1,{A1}\na2,{A2}\n007,None\n",
+    "commas, never quoted, one too many": f"file,text,\na1,{A1},\na2,{A2},\n007,None,\n",
+    "spreadsheet": f"Clips;;\n\nFile Name;TRANSCRIPTION;Note\nwavs\\a1.wav;{A1};\nWAVS\\a2.wav;{QUOTED};x\n007;None;",
+    "separator line": f"sep=:\nid:text\na1:{A1}\na2:{A2}\n007:None\n",
+    "quoted pipes": f'"a1"|"{A1}"\n"a2"|{QUOTED}\n"007"|"None"\n',
+    "line break in a text": f'id|text\na1|"Good morning,\nall."\na2|{QUOTED}\n007|None\n',
+    "line break in a first column": f'text,id\n"Good morning,\nall.",a1\n{QUOTED},a2\nNone,007\n',
+    "repeated header": f"id|text\na1|{A1}\nid|text\na2|{A2}\n007|None\n",
+    "unknown header": f"Datei;Satz\na1.wav;{A1}\na2.wav;{A2}\n007.wav;None\n",
+    "normalised column": f"id\ttext\tnormalized_text\na1\tMorning\t{A1}\na2\t{A2}\t\n007\tNone\tNone\n",
+    "path from another machine": f"C:\\data\\wavs\\a1.wav|{A1}\n/gone/wavs/a2.wav|{A2}\n./wavs/007.wav|None",
+    "code fence": f"```csv\na1|{A1}\na2|{A2}\n007|None\n```\n",
+    "json lines": f'{{"audio_filepath": "wavs/a1.wav", "text": "{A1}", "duration": 0.5}}\n// note\n'
+    '{"Text": "She said \\"no\\" twice", "audio_filepath": "wavs/a2.wav"},\n'
+    '{"audio_filepath": "wavs/007.wav", "text": "None", "tags": [1]}\n',
+    "json list": f'[\n{{"audio": {{"path": "a1.wav"}},\n "sentence": "{A1}"}},\n'
+    '{"audio": {"path": "a2.wav"}, "sentence": "She said \\"no\\" twice"},\n'
+    '{"audio": {"path": "007.wav"}, "sentence": "None"}]',
+}
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_every_form_gives_the_same_cuts(read, column, folder, form):
+    corpus = read(FORMS[form])
+    assert column(corpus) == TEXTS
+    assert corpus.rejected == []
+    for cut in corpus.parts[""]:
+        assert cut.recording.sources[0].source == str(folder / "wavs" / f"{cut.id}.wav")
+        assert (cut.duration, cut.supervisions[0].speaker) == (1, None)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"])
+def test_encodings_that_show_themselves(read, column, encoding):
+    texts = {"a1": "Un café à “Noël”", "a2": "Größe für alle"}
+    assert column(read("".join(f"{k}|{v}\r\n" for k, v in texts.items()).encode(encoding))) == texts
+
+
+@pytest.mark.parametrize(
+    ("text", "encoding"),
+    [
+        ("Привет всем", "cp1251"),
+        ("今天天气很好", "gb18030"),
+        ("おはよう", "cp932"),
+        ("Miłego dnia", "cp1250"),
+    ],
+)
+def test_other_encodings_are_asked_for(read, column, text, encoding):
+    table = f"a1|fine\na2|{text}\n".encode(encoding)
+    with pytest.raises(DataError, match=r"line 2: .*--encoding"):
+        read(table)
+    assert column(read(table, encoding=encoding))["a2"] == text
+
+
+def test_a_stray_byte_costs_one_row(read, column):
+    corpus = read("a1|café\n".encode() + b"a2|caf\xe9\n")
+    assert column(corpus) == {"a1": "café"}
+    assert [(r.id, "line 2" in r.reason) for r in corpus.rejected] == [("a2", True)]
+
+
+def test_gzip_and_composed_accents(read, column):
+    assert column(read(gzip.compress("a1|cafe\u0301 noir".encode()), "table.tsv.gz")) == {"a1": "café noir"}
+
+
+@pytest.mark.parametrize("delimiter", "|\t,;")
+def test_unbalanced_quotes_swallow_nothing(read, column, delimiter):
+    texts = {"a1": '"It began here', "a2": "and went on", "a3": 'to the end"', "007": '"Yes" he said'}
+    assert column(read("".join(f"{k}{delimiter}{v}\n" for k, v in texts.items()))) == texts
+
+
+def test_a_quotation_keeps_its_quotes_unless_told(read, column):
+    assert column(read('a1|"Stop."|"Stop."\n')) == {"a1": '"Stop."'}
+    assert column(read('a1|"Stop."|"Stop."\n', quoting=True)) == {"a1": "Stop."}
+    assert column(read('a1,"Stop."\n', quoting=False)) == {"a1": '"Stop."'}
+
+
+@pytest.mark.parametrize(
+    "speakers", [("ann",) * 3, ("Ann Lee", "Bo Park", "Cy Ray"), ("12",) * 3, ("the host",) * 3]
+)
+@pytest.mark.parametrize(
+    "order", ["{id}|{speaker}|{text}", "{id}|{text}|{speaker}", "{id}|{speaker}|EN|{text}"]
+)
+def test_the_speaker_never_becomes_the_text(read, column, speakers, order):
+    rows = [order.format(id=k, text=v, speaker=s) for (k, v), s in zip(TEXTS.items(), speakers, strict=True)]
+    corpus = read("\n".join(rows))
+    assert column(corpus) == TEXTS
+    assert tuple(column(corpus, "speaker").values()) == speakers
+
+
+def test_json_numbers_stay_as_typed(read, column):
+    corpus = read('{"id": 12, "file_name": "a1.wav", "text": 1.50, "speaker": 3}', "metadata.jsonl")
+    assert (column(corpus), column(corpus, "speaker")) == ({"12": "1.50"}, {"12": "3"})
+
+
+@pytest.mark.parametrize(
+    ("table", "option", "settled"),
+    [
+        ("a1|ann|yes\na2|bob|no\n", "--column text=", {"columns": {"text": 3}}),
+        (
+            "id,sentence,transcript\na1,oui,yes\na2,non,no\n",
+            "--column text=",
+            {"columns": {"text": "Transcript"}},
+        ),
+        ("file,label\na1,yes\na2,no\n", "--column text=", {"columns": {"text": "label"}}),
+        ("a1.wav|a3.wav|yes\na2.wav|007.wav|no\n", "--column audio=", {"columns": {"audio": 1}}),
+        ("a1~yes\na2~no\n", "--delimiter", {"delimiter": "~"}),
+    ],
+)
+def test_ambiguity_names_the_option_that_settles_it(read, column, table, option, settled):
+    with pytest.raises(DataError, match=f"table.csv.*{option}"):
+        read(table)
+    assert column(read(table, **settled)) == {"a1": "yes", "a2": "no"}
+
+
+def test_a_lost_text_column_is_not_filled_with_the_speaker(read):
+    with pytest.raises(DataError, match="has one value"):
+        read("a1|ann|\na2|ann|\na3|ann|\n")
+
+
+def test_options_override_what_is_inferred(read, column):
+    table = "a1|Dr. Who|Doctor Who\n"
+    assert column(read(table, columns={"text": 2, "speaker": None})) == {"a1": "Dr. Who"}
+    assert column(read("Nummer|Satz\na1|Guten Tag alle\n", header=True)) == {"a1": "Guten Tag alle"}
+    assert [r.id for r in read("id|text\na1|Hello\n", header=False).rejected] == ["id"]
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"columns": {"txet": 2}}, "Did you mean 'text'"),
+        ({"columns": {"text": "sentense"}}, "nearest is 'sentence'"),
+        ({"columns": {"text": 9}}, "columns 1 to 2"),
+        ({"columns": {"source_audio": 1}}, "both"),
+        ({"encoding": "klingon"}, "unknown"),
+        ({"delimiter": "||"}, "one character"),
+        ({"audio_dir": "no/such/folder"}, "not a folder"),
+    ],
+)
+def test_wrong_options(read, options, message):
+    with pytest.raises(ConfigError, match=message):
+        read("id|sentence\na1|Hello there\n", **options)
+
+
+def test_bad_rows_are_listed_and_the_rest_goes_on(read, column):
+    corpus = read(
+        "id|text|speaker\ngone|Hi|ann\n\na1|Hi|ann\na2||ann\na3|x|y|ann\n007|ann\na1|Again|ann\n|Hi|ann"
+    )
+    assert column(corpus) == {"a1": "Hi"}
+    expected = [
+        ("gone", 2, "no audio file; tried"),
+        ("a2", 5, "the text in column 'text' is empty"),
+        ("a3", 6, "4 fields where the table has 3"),
+        ("007", 7, "2 fields where the table has 3"),
+        ("a1", 8, "the id is already used"),
+        ("table.csv:9", 9, "the audio in column 'id' is empty"),
+    ]
+    for rejection, (name, line, cause) in zip(corpus.rejected, expected, strict=True):
+        assert rejection.id == name
+        assert f"table.csv, line {line}: {cause}" in rejection.reason
+
+
+def test_a_first_row_without_audio_is_no_header(read):
+    assert [r.id for r in read("a|text\na1|Hello there\n").rejected] == ["a"]
+
+
+def test_bad_json_lines(read, column):
+    lines = ['{"file": "a2", "text": "cut', '{"file": "a1", "text": "Hi"}', "[1]", '{"a":' * 5000]
+    lines += ['{"file": "a3", "text": ["Hi"]}', '{"file": "a3", "text": "x", "text": "y"}', '{"file": "007"}']
+    corpus = read("\n".join(lines), "table.jsonl")
+    assert column(corpus) == {"a1": "Hi"}
+    causes = [
+        "1: not valid JSON",
+        "3: not an object",
+        "4: ",
+        "5: 'text' holds a list",
+        "6: the key",
+        "7: the text",
+    ]
+    for rejection, cause in zip(corpus.rejected, causes, strict=True):
+        assert f"line {cause}" in rejection.reason
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ("x1|Hello there\nx2|Again\n", r"Nothing .* is usable:\s+x1: .*tried .*wavs/x1\."),
+        ("", "no rows"),
+        ("id,text\n", "no rows"),
+        (b"PK\x03\x04\x14\0\0\0", "spreadsheet"),
+        ("a1|x" + "|y" * 5000, "the limit is 1,000"),
+    ],
+    ids=["no audio", "empty", "header only", "xlsx", "too wide"],
+)
+def test_unusable_tables(read, content, message):
+    with pytest.raises(DataError, match=message):
+        read(content)
+
+
+def test_line_limit(read, column):
+    longest = "a2|" + "é " * ((MAX_LINE_BYTES - 4) // 3) + "x"
+    assert len(longest.encode()) == MAX_LINE_BYTES
+    assert column(read(f"a1|Hi there\n{longest}\n"))["a2"] == longest[3:]
+    start = time.process_time()
+    with pytest.raises(DataError, match="line 2: longer than the limit of 1 MiB"):
+        read(f"a1|Hi there\n{longest}x\n")
+    assert time.process_time() - start < 2
+
+
+def test_segments(read):
+    corpus = read(
+        "file;offset;duration;text\na1;0;0,25;One\na1;0.25;0.76;Two\na2;0:00.5;;Three\na3;500;1;Far\na3;soon;1;When"
+    )
+    cuts = list(corpus.parts[""])
+    assert [(c.id, c.start, c.duration) for c in cuts] == [
+        ("a1", 0, 0.25),
+        ("a1-00000250", 0.25, 0.75),
+        ("a2-00000500", 0.5, 0.5),
+    ]
+    assert cuts[1].load_audio().shape == (1, 6000)
+    assert "not inside its 1 s" in corpus.rejected[0].reason
+    assert "'soon' is not a time" in corpus.rejected[1].reason
+
+
+def test_a_duration_that_contradicts_the_file_is_pointed_out(read, caplog):
+    assert read("file,duration,text\na1,1.004,Hi\n").parts[""][0].duration == 1
+    assert not caplog.text
+    assert read("file,duration,text\na1,0.2,Hi\n").parts[""][0].duration == 1
+    assert "line 2: the duration is 0.2" in caplog.text
+
+
+def test_split_column(read, column):
+    corpus = read("id,text,split\na1,One,Train\na2,Two,validation\na3,Three,../x\n")
+    assert (column(corpus, part="train"), column(corpus, part="dev")) == ({"a1": "One"}, {"a2": "Two"})
+    assert [r.id for r in corpus.rejected] == ["a3"]
+
+
+def test_respelled_speakers_are_pointed_out(read, caplog):
+    read("id,text,speaker\na1,One,ann\na2,Two,Ann\n")
+    assert "line 3: 'Ann' and 'ann' count as two speakers" in caplog.text
+
+
+@pytest.mark.parametrize(
+    "header",
+    [
+        "question_audio,question,answer_audio,answer",
+        "Source Audio,Source Text,Target Audio,Target Text",
+        "prompt,prompt_text,response,response_text",
+        "audio,text,answer_audio,answer",
+    ],
+)
+def test_pairs_stand_or_fall_together(read, column, header):
+    corpus = read(
+        f"{header}\na1.wav,Why?,a2.wav,Because.\na3.wav,How?,gone.wav,So.\na1.wav,Why?,007.wav,No.\n"
+    )
+    assert column(corpus, part="source") == {"a1+a2": "Why?", "a1+007": "Why?"}
+    assert column(corpus, part="target") == {"a1+a2": "Because.", "a1+007": "No."}
+    assert [cut.recording_id for cut in corpus.parts["target"]] == ["a2", "007"]
+    assert [(r.id, r.part) for r in corpus.rejected] == [("a3+gone", None)]
+
+
+def test_pairs_by_column_number(read, column):
+    columns = {"id": 1, "source_audio": 2, "source_text": 3, "target_audio": 4, "target_text": 5}
+    corpus = read("p1|a1|Why?|a2|Because.\n", columns=columns)
+    assert (column(corpus, part="source"), column(corpus, part="target")) == (
+        {"p1": "Why?"},
+        {"p1": "Because."},
+    )
