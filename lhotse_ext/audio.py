@@ -140,6 +140,10 @@ def _blocks_of_file(path: Path, cut: DataCut) -> Iterator[np.ndarray]:
         _check_header(file, cut, tolerance)
         wanted = cut.channel if isinstance(cut.channel, list) else [cut.channel]
         columns = [i for i, channel in enumerate(cut.recording.sources[0].channels) if channel in wanted]
+        if len(columns) != len(wanted):
+            raise DataError(
+                f"The cut asks for channel {cut.channel}, which its recording lacks. Mend the manifest."
+            )
         if start := compute_num_samples(cut.start, file.samplerate):
             file.seek(min(start, file.frames))
         left = cut.num_samples

@@ -73,11 +73,13 @@ def attach(
     cut: DataCut, name: str, path: Path, key: str, shape: Sequence[int], provenance: Mapping[str, Any]
 ) -> DataCut:
     """A copy of ``cut`` with the array ``key`` of the HDF5 file ``path`` as its field ``name``."""
-    # Lhotse rounds duration / frame_shift to the nearest frame, while the models round up. With the true shift,
-    # which the provenance keeps, load_<name>() would lose the last frame of every second clip.
-    array = TemporalArray(
-        Array(_STORAGE_TYPE, str(path), key, list(shape)), 0, cut.duration / shape[0], cut.start
-    )
+    array = Array(_STORAGE_TYPE, str(path), key, list(shape))
+    if (
+        provenance["frame_shift"] is not None
+    ):  # None: one value for the whole cut, such as a speaker embedding.
+        # Lhotse rounds duration / frame_shift to the nearest frame, while the models round up. With the true
+        # shift, which the provenance keeps, load_<name>() would lose the last frame of every second clip.
+        array = TemporalArray(array, 0, cut.duration / shape[0], cut.start)
     info = {"format": FORMAT, **provenance}
     if augmentation := _augmentation(cut):
         info["augmentation"] = augmentation
@@ -102,17 +104,16 @@ def load_field(cut: Cut, name: str, pad_value: float | None = None) -> np.ndarra
     if isinstance(cut, MixedCut):
         return _load_padded(cut, name, pad_value)
     manifest = (cut.custom or {}).get(name)
-    if not isinstance(manifest, TemporalArray):
+    if not isinstance(manifest, Array | TemporalArray):
         raise DataError(f"Cut {cut.id!r} has no field {name!r}. Add it with `lhotse-ext extract`.")
-    _check_fresh(cut, name, manifest)
-    if manifest.array.storage_type != _STORAGE_TYPE:
+    _check_fresh(cut, name)
+    array, rows = (manifest, ...) if isinstance(manifest, Array) else (manifest.array, _rows(cut, name))
+    if array.storage_type != _STORAGE_TYPE:
         return cut.load_custom(name)
 
-    path = manifest.array.storage_path
-    first = seconds_to_frames(max(0, cut.start - manifest.start), manifest.frame_shift)
-    count = seconds_to_frames(cut.duration, manifest.frame_shift)
+    path = array.storage_path
     try:
-        return _open(path, os.getpid())[manifest.array.storage_key][first : first + count]
+        return _open(path, os.getpid())[array.storage_key][rows]
     except FileNotFoundError as error:
         raise DataError(
             f"Field {name!r} of cut {cut.id!r} is in {path}, which does not exist. If the folder was moved, run "
@@ -132,6 +133,8 @@ def _load_padded(cut: MixedCut, name: str, pad_value: float | None) -> np.ndarra
     if len(tracks) != 1 or cut.transforms:
         raise _stale(cut, name, "was mixed with other audio or transformed")
     array = load_field(tracks[0].cut, name, pad_value)
+    if isinstance(getattr(tracks[0].cut, name), Array):
+        return array
     if pad_value is None:
         pad_value = -1 if array.dtype.kind == "i" else 0
     return pad_array(
@@ -139,15 +142,22 @@ def _load_padded(cut: MixedCut, name: str, pad_value: float | None) -> np.ndarra
     )
 
 
-def _check_fresh(cut: DataCut, name: str, manifest: TemporalArray) -> None:
+def _check_fresh(cut: DataCut, name: str) -> None:
     info = cut.custom.get(f"{name}_info")
     if info is not None:
         check_format(info.get("format"), f"Field {name!r} of cut {cut.id!r}")
         # Shar export applies a recording's transforms and forgets them, so their absence proves nothing.
         if _augmentation(cut) not in (None, info.get("augmentation")):
             raise _stale(cut, name, "had its speed, volume or sound changed")
+
+
+def _rows(cut: DataCut, name: str) -> slice:
+    """The frames that ``cut`` spans, rounded as Lhotse rounds them."""
+    manifest = cut.custom[name]
     if cut.start < manifest.start - 1e-3 or cut.end > manifest.end + manifest.frame_shift / 2:
         raise _stale(cut, name, f"was extended beyond {manifest.start:g}-{manifest.end:g} s")
+    first = seconds_to_frames(max(0, cut.start - manifest.start), manifest.frame_shift)
+    return slice(first, first + seconds_to_frames(cut.duration, manifest.frame_shift))
 
 
 def _stale(cut: Cut, name: str, change: str) -> DataError:

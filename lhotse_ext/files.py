@@ -9,6 +9,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+from lhotse_ext.errors import DataError
+
 
 def sync(path: Path) -> None:
     """Force a closed file, or a folder's list of names, onto the disk."""
@@ -43,4 +45,15 @@ def write_jsonl(path: Path, rows: Iterable[dict[str, Any]]) -> None:
         gzip.GzipFile("", "wb", 6, file, mtime=0) if path.suffix == ".gz" else file as stream,
     ):
         for row in rows:
-            stream.write(json.dumps(row).encode() + b"\n")
+            stream.write(json.dumps(row, default=_plain).encode() + b"\n")
+
+
+def _plain(value: Any) -> Any:
+    """Paths, which Lhotse's Shar reader puts on cuts, and numpy's numbers, as JSON can hold them."""
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
+    if hasattr(value, "tolist"):
+        return value.tolist()
+    raise DataError(
+        f"A manifest cannot hold {value!r:.80}. Remove that {type(value).__name__} from the cuts."
+    )

@@ -13,6 +13,7 @@ from lhotse_ext.corpora import CorpusOptions, read_corpus
 from lhotse_ext.errors import ConfigError
 from lhotse_ext.extraction.api import launch
 from lhotse_ext.extractors import ModelExtractor, SnacExtractor, WhisperExtractor
+from lhotse_ext.extras import require
 
 _EXTRACTORS: dict[str, type[ModelExtractor]] = {each.name: each for each in (WhisperExtractor, SnacExtractor)}
 _Settings = dict[str, dict[str, Any]]
@@ -119,12 +120,9 @@ def _dask_client(address: str | None) -> Iterator[Any]:
     if address is None:
         yield None
         return
+    distributed = require("distributed", "dask", "--scheduler")
     try:
-        from distributed import Client
-    except ImportError as error:
-        raise ConfigError('--scheduler needs Dask: pip install "dask[distributed]"') from error
-    try:
-        client = Client(address, set_as_default=False)
+        client = distributed.Client(address, set_as_default=False)
     except (OSError, ValueError) as error:
         raise ConfigError(
             f"Cannot reach a Dask scheduler at {address}: {error}. Check the address."

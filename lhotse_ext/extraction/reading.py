@@ -68,6 +68,10 @@ def _read(job: Job, item: Item, rates: set[int]) -> Audio | DataError:
         audio = read_cut(cut, rates | {cut.sampling_rate} if render else rates)
     except DataError as error:
         return error
+    except Exception as error:  # Not the audio's fault, so the run ends instead of rejecting cut after cut.
+        raise DataError(
+            f"Reading cut {cut.id!r} failed with {error!r}. Finished cuts are kept: run again."
+        ) from error
     if render:
         path = job.rendered_audio(item.key)
         path.parent.mkdir(parents=True, exist_ok=True)

@@ -43,7 +43,8 @@ def _relocated_rows(manifest: Path, fields: list[str]) -> Iterator[dict[str, Any
             old_folders = set()
             for name in fields:
                 if name in row.get("custom", {}):
-                    path = PurePath(row["custom"][name]["array"]["storage_path"])
+                    array = row["custom"][name]
+                    path = PurePath(array.get("array", array)["storage_path"])
                     if path.parts[-3:] not in shards:
                         raise DataError(
                             f"{folder.joinpath(*path.parts[-3:])}, which holds {name!r} of cut {row['id']!r}, is "

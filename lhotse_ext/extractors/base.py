@@ -1,11 +1,11 @@
 """What the extractors share: lazy loading, any input format, and Lhotse's conventions."""
 
 import dataclasses
-import math
 import os
 import threading
 from abc import abstractmethod
 from collections.abc import Mapping, Sequence
+from itertools import count
 from typing import Any, TypeVar
 
 import numpy as np
@@ -118,7 +118,7 @@ class ModelExtractor(FeatureExtractor):
 
     def extract(self, samples: Any, sampling_rate: int) -> Any:
         """:meth:`encode`, with Lhotse's number of frames. A tensor gives a tensor."""
-        features = self._extract([samples], sampling_rate)[0]
+        features = self._extract([samples], sampling_rate, self.frame_shift)[0]
         return torch.from_numpy(features) if isinstance(samples, torch.Tensor) else features
 
     def extract_batch(self, samples: Any, sampling_rate: int, lengths: Any = None) -> Any:
@@ -131,7 +131,7 @@ class ModelExtractor(FeatureExtractor):
         clips = list(samples)
         if lengths is not None:
             clips = [clip[..., : int(length)] for clip, length in zip(clips, lengths, strict=True)]
-        features: list[Any] = self._extract(clips, sampling_rate)
+        features: list[Any] = self._extract(clips, sampling_rate, self.frame_shift)
         as_tensors = any(isinstance(clip, torch.Tensor) for clip in clips)
         if hasattr(samples, "ndim") and len({len(each) for each in features}) == 1:
             return torch.from_numpy(np.stack(features)) if as_tensors else np.stack(features)
@@ -149,12 +149,13 @@ class ModelExtractor(FeatureExtractor):
         """As in Lhotse, but also at rates where a frame is not a whole number of samples, such as 22,050 Hz."""
         if augment_fn is not None:
             samples = augment_fn(samples, sampling_rate)
-        features = self._extract([samples], sampling_rate, stored=True)[0]
+        frame_shift = _whole_sample_shift(self.frame_shift, sampling_rate)
+        features = self._extract([samples], sampling_rate, frame_shift, stored=True)[0]
         manifest = Features(
             type=self.name,
             num_frames=features.shape[0],
             num_features=features.shape[1],
-            frame_shift=_whole_sample_shift(self.frame_shift, sampling_rate),
+            frame_shift=frame_shift,
             sampling_rate=sampling_rate,
             start=offset,
             duration=round(samples.shape[-1] / sampling_rate, ndigits=8),
@@ -166,21 +167,24 @@ class ModelExtractor(FeatureExtractor):
         validate_features(manifest, feats_data=features)
         return manifest
 
-    def _extract(self, clips: Sequence[Any], sampling_rate: int, stored: bool = False) -> list[np.ndarray]:
-        mono, counts = [to_mono(clip) for clip in clips], []
-        for i, clip in enumerate(mono):
-            mono[i] = resample(clip, sampling_rate, self.sampling_rate)
-            counts.append(compute_num_frames_from_samples(len(clip), self.frame_shift, sampling_rate))
-            # Lhotse rounds the hop to whole samples, so on minutes of audio it can expect frames past the end.
-            short = (counts[-1] - 1) * self._model.frame_length + 1 - len(mono[i])
-            if short > 0:
-                mono[i] = np.pad(mono[i], (0, short))
-        return [features[:count] for features, count in zip(self._encode(mono, stored), counts, strict=True)]
+    def _extract(
+        self, clips: Sequence[Any], sampling_rate: int, frame_shift: float, stored: bool = False
+    ) -> list[np.ndarray]:
+        resampled, lengths = [], []
+        for clip in map(to_mono, clips):
+            samples = resample(clip, sampling_rate, self.sampling_rate)
+            lengths.append(compute_num_frames_from_samples(len(clip), frame_shift, sampling_rate))
+            # Lhotse rounds the hop to whole samples, so on a long clip it can expect frames past the end.
+            short = (lengths[-1] - 1) * self._model.frame_length + 1 - len(samples)
+            resampled.append(np.pad(samples, (0, short)) if short > 0 else samples)
+        return [
+            array[:length] for array, length in zip(self._encode(resampled, stored), lengths, strict=True)
+        ]
 
 
 def _whole_sample_shift(frame_shift: float, sampling_rate: int) -> float:
-    """The shift that Lhotse counts frames with, as a float that passes its test for a whole hop."""
-    hop = round(frame_shift * sampling_rate)
-    shift = hop / sampling_rate
-    nearby = (shift, math.nextafter(shift, 0), math.nextafter(shift, 1))
-    return min(nearby, key=lambda each: abs(each * sampling_rate - hop))
+    """The next shift that is a whole number of samples by Lhotse's test, which rounding errors can fail."""
+    hops = count(round(frame_shift * sampling_rate))
+    return next(
+        each / sampling_rate for each in hops if round(each / sampling_rate * sampling_rate, 12) == each
+    )

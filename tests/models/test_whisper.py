@@ -1,0 +1,108 @@
+"""The Whisper encoder against openai-whisper and transformers."""
+
+import numpy as np
+import pytest
+import torch
+import whisper
+from transformers import WhisperFeatureExtractor, WhisperModel
+from whisper.model import ModelDimensions, Whisper
+
+from lhotse_ext import ConfigError, DataError
+from lhotse_ext.models.whisper.checkpoint import load_encoder
+from lhotse_ext.models.whisper.encoder import WhisperEncoder
+from tests.support import speech, write_whisper
+
+TINY, CPU = "openai/whisper-tiny", torch.device("cpu")
+CUDA = pytest.param("cuda", marks=pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU"))
+
+
+@pytest.fixture(scope="module")
+def tiny():
+    return WhisperEncoder(TINY, CPU)
+
+
+@torch.no_grad()
+def by_openai(encoder, clip):
+    mel = whisper.log_mel_spectrogram(whisper.pad_or_trim(clip), encoder.conv1.in_channels)
+    return encoder(mel[None])[0, : -(-len(clip) // 320)].numpy()
+
+
+@torch.no_grad()
+def by_transformers(encoder, clip):
+    mel = WhisperFeatureExtractor(encoder.config.num_mel_bins)(clip, sampling_rate=16000, return_tensors="pt")
+    output = encoder(mel.input_features, output_hidden_states=True)
+    return [states[0, : -(-len(clip) // 320)].numpy() for states in (*output.hidden_states[:-1], output[0])]
+
+
+@pytest.mark.parametrize("seconds", [0.01, 5.37, 29.95])
+def test_tiny_matches_both_references(tiny, seconds):
+    clip = speech(seconds, 16000, 1)
+    (ours,) = tiny.encode([clip])
+    np.testing.assert_allclose(ours, by_openai(load_encoder(TINY), clip), atol=1e-3, rtol=0)
+    reference = WhisperModel.from_pretrained(TINY).encoder
+    np.testing.assert_allclose(ours, by_transformers(reference, clip)[-1], atol=1e-3, rtol=0)
+
+
+def test_the_shortened_stem_is_exact_at_every_kind_of_length(whisper_checkpoint):
+    """Loud noise to the last sample, so that an edge effect would show."""
+    noise = np.random.default_rng(0).uniform(-1, 1, 480000).astype(np.float32)
+    lengths = [1, 159, 160, 319, 320, 321, 1000, *range(480000 - 6 * 320 + 1, 480000, 319), 480000]
+    clips = [noise[:length] for length in lengths] + [np.zeros(999, np.float32), noise[:999] * 1e-5]
+    reference = load_encoder(str(whisper_checkpoint))
+    for clip, ours in zip(clips, WhisperEncoder(str(whisper_checkpoint), CPU).encode(clips), strict=True):
+        np.testing.assert_allclose(ours, by_openai(reference, clip), atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize(("mels", "options"), [(80, {}), (128, {"max_shard_size": "100KB"})])
+def test_every_layer_matches_transformers(tmp_path, mels, options):
+    clip = speech(2, 16000)
+    expected = by_transformers(write_whisper(tmp_path, mels, **options).model.encoder, clip)
+    for layer in range(-3, 3):
+        (ours,) = WhisperEncoder(str(tmp_path), CPU, layer).encode([clip])
+        np.testing.assert_allclose(ours, expected[layer], atol=1e-3, rtol=0)
+    with pytest.raises(ConfigError, match="layers 0 to 2"):
+        WhisperEncoder(str(tmp_path), CPU, 3)
+
+
+def test_an_openai_file_loads_and_hashes_like_the_same_weights_in_a_folder(tmp_path, whisper_checkpoint):
+    sizes = ModelDimensions(80, 1500, 32, 2, 2, 8, 8, 32, 2, 2)
+    model = Whisper(sizes)
+    model.encoder.load_state_dict(load_encoder(str(whisper_checkpoint)).state_dict())
+    torch.save({"dims": vars(sizes), "model_state_dict": model.state_dict()}, tmp_path / "small.pt")
+    ours, clip = WhisperEncoder(str(tmp_path / "small.pt"), CPU), speech(1, 16000)
+    expected = by_openai(whisper.load_model(str(tmp_path / "small.pt"), "cpu").encoder, clip)
+    np.testing.assert_allclose(ours.encode([clip])[0], expected, atol=1e-4, rtol=0)
+    assert ours.weights == WhisperEncoder(str(whisper_checkpoint), CPU).weights
+
+
+def test_a_long_clip_is_covered_whole(whisper_checkpoint):
+    clip, reference = speech(65.01, 16000), load_encoder(str(whisper_checkpoint))
+    expected = np.concatenate([by_openai(reference, clip[at : at + 480000]) for at in (0, 480000, 960000)])
+    (ours,) = WhisperEncoder(str(whisper_checkpoint), CPU).encode([clip])
+    assert len(ours) == 3251
+    np.testing.assert_allclose(ours, expected, atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("device", ["cpu", CUDA])
+@pytest.mark.parametrize("fit", [False, True])
+def test_a_quiet_clip_is_the_same_alone_and_batched_with_a_loud_one(whisper_checkpoint, fit, device):
+    clips = [speech(1.1, 16000) * 1e-3, speech(4, 16000, 9) * 3, speech(2.5, 16000, 20)]
+    alone = WhisperEncoder(str(whisper_checkpoint), CPU, fit=fit)
+    together = WhisperEncoder(str(whisper_checkpoint), torch.device(device), fit=fit)
+    together.batch_frames = 24000  # As on a GPU.
+    for clip, ours, on_cpu in zip(clips, together.encode(clips), alone.encode(clips), strict=True):
+        np.testing.assert_allclose(ours, alone.encode([clip])[0], atol=1e-3, rtol=0)
+        assert np.array_equal(on_cpu, alone.encode([clip])[0])
+
+
+def test_fit_stays_close_to_full(tiny):
+    clip = speech(6, 16000, 12)
+    full, fit = tiny.encode([clip])[0], WhisperEncoder(TINY, CPU, fit=True).encode([clip])[0]
+    assert 0.98 < torch.cosine_similarity(torch.tensor(full), torch.tensor(fit)).mean() < 0.99999
+
+
+def test_values_beyond_float16_are_refused_rather_than_stored_as_infinity(whisper_checkpoint):
+    encoder = WhisperEncoder(str(whisper_checkpoint), CPU)
+    encoder._model.ln_post.bias += 1e5
+    with pytest.raises(DataError, match="Set dtype to float32"):
+        encoder.encode([speech(1, 16000)], "float16")

@@ -1,0 +1,74 @@
+import numpy as np
+import pytest
+import soundfile
+import soxr
+from lhotse.utils import fastcopy
+
+from lhotse_ext import DataError, audio
+from tests.support import speech, write_cut
+
+
+@pytest.mark.parametrize("name", ["a.wav", "a.flac", "a.mp3", "a.ogg"])
+def test_a_cut_reads_as_in_lhotse_whatever_the_block_size(tmp_path, monkeypatch, name):
+    monkeypatch.setattr(audio, "_BLOCK", 5000)
+    whole = write_cut(tmp_path / name, np.stack([speech(2, 44100), speech(2, 44100, 9)]), 44100)
+    for cut in (whole, whole.truncate(offset=0.37, duration=1.1), whole.to_mono()[1]):
+        expected = cut.load_audio().mean(axis=0)
+        read = audio.read_cut(cut, [16000, 44100])
+        np.testing.assert_allclose(read[44100], expected, atol=1e-6)
+        assert np.array_equal(read[16000], soxr.resample(read[44100], 44100, 16000))
+
+
+def test_a_transformed_cut_is_read_through_lhotse(cuts):
+    cut = cuts[0].perturb_volume(0.5)
+    assert np.array_equal(audio.read_cut(cut, [22050])[22050], cuts[0].load_audio()[0] * 0.5)
+
+
+@pytest.mark.parametrize("name", ["a.wav", "a.flac", "a.mp3", "a.ogg"])
+def test_a_truncated_file_is_refused_by_name(tmp_path, name):
+    path = tmp_path / name
+    cut = write_cut(path, speech(3, 22050), 22050)
+    path.write_bytes(path.read_bytes()[: path.stat().st_size * 9 // 10])
+    with pytest.raises(DataError, match=name):
+        audio.read_cut(cut, [16000])
+
+
+def test_a_wav_file_written_to_a_pipe_is_not_taken_for_truncated(tmp_path):
+    path = tmp_path / "a.wav"
+    cut = write_cut(path, speech(1, 16000), 16000)
+    content = path.read_bytes()
+    path.write_bytes(content[:40] + b"\xff\xff\xff\xff" + content[44:])
+    assert len(audio.read_cut(cut, [16000])[16000]) == 16000
+
+
+@pytest.mark.parametrize(
+    ("spoil", "message"),
+    [
+        (lambda path: path.unlink(), "No such file"),
+        (lambda path: path.write_bytes(b""), "Replace the file"),
+        (lambda path: path.write_text("<html>Not found</html>"), "Replace the file"),
+        (lambda path: soundfile.write(path, speech(0.8, 16000), 16000), "holds 12800 samples.*says 16000"),
+        (lambda path: soundfile.write(path, speech(2, 8000), 8000), "at 8000 Hz"),
+        (lambda path: soundfile.write(path, np.full(16000, np.nan), 16000, "FLOAT"), "NaN"),
+    ],
+)
+def test_a_file_that_is_not_what_the_manifest_says(tmp_path, spoil, message):
+    cut = write_cut(tmp_path / "a.wav", speech(1, 16000), 16000)
+    spoil(tmp_path / "a.wav")
+    with pytest.raises(DataError, match=f"a.wav: .*{message}"):
+        audio.read_cut(cut, [16000])
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"duration": 0}, "above 0"),
+        ({"duration": audio.MAX_DURATION + 1}, "cut_into_windows"),
+        ({"start": 0.3}, "ends 0.300 s before"),
+        ({"recording": None}, "no recording"),
+        ({"channel": 3}, "channel 3"),
+    ],
+)
+def test_a_cut_that_cannot_be_read(cuts, change, message):
+    with pytest.raises(DataError, match=message):
+        audio.read_cut(fastcopy(cuts[0], **change), [16000])
