@@ -1,0 +1,142 @@
+"""Where text tokens, markers and SNAC codes lie in one language model's vocabulary.
+
+Codes are stored raw. They become ids only when a batch or an export is built, so one extraction serves any layout.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from lhotse_ext.errors import ConfigError, DataError
+
+#: Frames a second of SNAC at 24 kHz, 11.71875. Some scripts assume 75, which is EnCodec's rate.
+SNAC_FRAME_RATE = 24000 / 2048
+
+
+@dataclass(frozen=True)
+class TokenLayout:
+    """Text ids, then ten ids for markers, then a block of ``codebook_size`` ids for each slot of a frame.
+
+    The defaults are Orpheus's ids, which follow Llama 3's vocabulary. :meth:`after` fits any other tokenizer.
+
+    :param text_size: the number of ids that are kept for text.
+    :param slots: codes in a frame: 7 for SNAC at 24 kHz, 15 at 32 and 44.1 kHz.
+    """
+
+    text_size: int = 128256
+    begin_of_text: int = 128000
+    end_of_text: int = 128009
+    slots: int = 7
+    codebook_size: int = 4096
+
+    @classmethod
+    def after(cls, text_size: int, slots: int = 7, codebook_size: int = 4096) -> "TokenLayout":
+        """The layout that follows a vocabulary of ``text_size`` ids and relies on none of its special tokens."""
+        if min(text_size, slots, codebook_size) < 1:
+            raise ConfigError(f"A layout needs positive sizes, not {text_size}, {slots} and {codebook_size}.")
+        return cls(text_size, text_size + 8, text_size + 9, slots, codebook_size)
+
+    @property
+    def start_of_speech(self) -> int:
+        return self.text_size + 1
+
+    @property
+    def end_of_speech(self) -> int:
+        return self.text_size + 2
+
+    @property
+    def start_of_human(self) -> int:
+        return self.text_size + 3
+
+    @property
+    def end_of_human(self) -> int:
+        return self.text_size + 4
+
+    @property
+    def start_of_ai(self) -> int:
+        return self.text_size + 5
+
+    @property
+    def end_of_ai(self) -> int:
+        return self.text_size + 6
+
+    @property
+    def pad(self) -> int:
+        return self.text_size + 7
+
+    @property
+    def audio_start(self) -> int:
+        """The id of code 0 in slot 0."""
+        return self.text_size + 10
+
+    @property
+    def vocab_size(self) -> int:
+        """The rows that a model's embedding needs: one more than the highest id."""
+        return self.audio_start + self.slots * self.codebook_size
+
+    def codes_to_ids(self, codes: ArrayLike) -> np.ndarray:
+        """Raw codes ``(frames, slots)`` become int64 ids ``(frames * slots,)``."""
+        codes = np.asarray(codes)
+        if codes.ndim != 2 or codes.shape[1] != self.slots or codes.dtype.kind not in "iu":
+            raise DataError(
+                f"Expected integer codes of shape (frames, {self.slots}), got {codes.dtype} {codes.shape}. "
+                "Extract them with a SNAC model that fits the token layout."
+            )
+        if codes.size and not 0 <= codes.min() <= codes.max() < self.codebook_size:
+            raise DataError(
+                f"Codes must lie between 0 and {self.codebook_size - 1}, but these run from {codes.min()} to "
+                f"{codes.max()}. Remove any padding and vocabulary offsets first."
+            )
+        return (codes.astype(np.int64) + self._slot_starts()).reshape(-1)
+
+    def ids_to_codes(self, ids: ArrayLike) -> np.ndarray:
+        """Int16 codes ``(frames, slots)`` of the audio ids in a sequence. Text, markers and padding are skipped.
+
+        :raises DataError: an audio id is in the wrong slot, or the last frame is incomplete.
+        """
+        ids = _sequence(ids)
+        positions = np.flatnonzero(ids >= self.audio_start)
+        slots, codes = np.divmod(ids[positions] - self.audio_start, self.codebook_size)
+        if len(wrong := np.flatnonzero(slots != np.arange(len(slots)) % self.slots)):
+            position, slot = positions[wrong[0]], wrong[0] % self.slots
+            first = self._slot_starts()[slot]
+            raise DataError(
+                f"Id {ids[position]} at position {position} should be a code of slot {slot} ({first} to "
+                f"{first + self.codebook_size - 1}). Check the token layout, or cut the sequence before that frame."
+            )
+        if extra := len(codes) % self.slots:
+            raise DataError(f"The last frame has {extra} of its {self.slots} ids. Remove them.")
+        return codes.astype(np.int16).reshape(-1, self.slots)
+
+    def ids_to_text(self, ids: ArrayLike) -> list[int]:
+        """The text ids in a sequence, without its markers, audio and padding."""
+        ids = _sequence(ids)
+        return ids[(ids >= 0) & self._is_text(ids)].tolist()
+
+    def check_text(self, text_ids: Sequence[int]) -> None:
+        """Refuse text ids that could not be told from markers or audio afterwards."""
+        ids = _sequence(text_ids)
+        if len(wrong := ids[(ids < 0) | ~self._is_text(ids)]):
+            raise DataError(
+                f"Text id {wrong[0]} is not a text id of this layout, which has markers at {self.begin_of_text}, "
+                f"at {self.end_of_text} and from {self.text_size} up. Use the layout that follows the tokenizer."
+            )
+
+    def _is_text(self, ids: np.ndarray) -> np.ndarray:
+        return (ids < self.text_size) & (ids != self.begin_of_text) & (ids != self.end_of_text)
+
+    def _slot_starts(self) -> np.ndarray:
+        return self.audio_start + self.codebook_size * np.arange(self.slots, dtype=np.int64)
+
+
+#: The ids of canopyai/Orpheus-TTS: audio from 128266 to 156937, padding 128263.
+ORPHEUS = TokenLayout()
+
+
+def _sequence(ids: ArrayLike) -> np.ndarray:
+    ids = np.asarray(ids)
+    if ids.ndim != 1 or (ids.size and ids.dtype.kind not in "iu"):
+        raise DataError(f"Expected one sequence of integer ids, got {ids.dtype} {ids.shape}.")
+    return ids.astype(np.int64)
