@@ -4,7 +4,7 @@ import re
 from pathlib import Path
 
 import torch
-from whisper.model import AudioEncoder
+from whisper.model import AudioEncoder, ResidualAttentionBlock
 
 from lhotse_ext.errors import ConfigError
 from lhotse_ext.models.sources import ModelSource, read_torch_file
@@ -36,8 +36,12 @@ def load_encoder(name: str) -> AudioEncoder:
     """openai-whisper's encoder module, in float32 on the CPU. The decoder is not kept."""
     path = Path(name).expanduser()
     sizes, weights = _read_openai(path) if path.is_file() else _read_hub(ModelSource(name, _REMEDY))
-    with torch.device("meta"):  # Skips a random initialisation that takes seconds for the large models.
-        encoder = AudioEncoder(*sizes)
+    mels, frames, width, heads, depth = sizes
+    # Initialising a large model's layers takes seconds, and so does computing its sinusoids on the meta device.
+    with torch.random.fork_rng(devices=[]):
+        encoder = AudioEncoder(mels, frames, width, heads, n_layer=0)
+    with torch.device("meta"):
+        encoder.blocks.extend(ResidualAttentionBlock(width, heads) for _ in range(depth))
     try:
         encoder.load_state_dict({key: value.float() for key, value in weights.items()}, assign=True)
     except RuntimeError as error:
