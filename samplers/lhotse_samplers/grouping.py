@@ -43,7 +43,7 @@ def _serpentine(source: np.ndarray, target: np.ndarray, batches: float) -> np.nd
     root = np.sqrt(source[by_source])
     by_width = (root - root[0]) / ((root[-1] - root[0]) or 1.0)
     by_population = np.searchsorted(root, root) / len(root)
-    strips = max(round(math.sqrt(batches)), 1)
+    strips = max(round(1.1 * math.sqrt(batches)), 1)  # pads both sides about equally
     strip = ((by_width + by_population) * (strips / 2)).astype(np.int64)
     strip = np.cumsum(np.diff(strip, prepend=0) > 0)  # numbered without gaps, so that directions alternate
     along = np.where(strip % 2, -target[by_source], target[by_source])

@@ -14,8 +14,9 @@ from lhotse.cut import Cut
 
 from lhotse_samplers import cache
 from lhotse_samplers.budget import Length
+from lhotse_samplers.hashing import hash_ids
 from lhotse_samplers.lengths import length_of
-from lhotse_samplers.manifest import hash_ids, is_compressed, parse_cut, scan
+from lhotse_samplers.manifest import is_compressed, parse_cut, scan
 
 _STAMP_BYTES = 1 << 14
 
@@ -37,7 +38,7 @@ class ListIndex:
         return len(self._cuts)
 
     def id_hashes(self) -> np.ndarray:
-        return hash_ids(cut.id for cut in self._cuts)
+        return hash_ids([cut.id for cut in self._cuts])
 
     def column(self, length: Length) -> np.ndarray:
         return np.array([length_of(cut, length) for cut in self._cuts], dtype=np.float64)

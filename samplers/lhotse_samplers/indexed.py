@@ -12,9 +12,9 @@ from lhotse.cut import Cut
 from lhotse_samplers.batches import Batches
 from lhotse_samplers.budget import Budget, Length
 from lhotse_samplers.grouping import window_size
+from lhotse_samplers.hashing import derive_key, permutation
 from lhotse_samplers.index import row_blocks
 from lhotse_samplers.plan import Settings, plan_epoch
-from lhotse_samplers.shuffle import derive_key, permutation
 from lhotse_samplers.state import Fingerprint, Position, other_data
 from lhotse_samplers.steps import Step, deal_to_the_end, even_out
 from lhotse_samplers.table import Table, join
@@ -90,21 +90,15 @@ class IndexedSource:
         """In seconds, of the first side."""
 
         def compute() -> np.ndarray:
-            durations = self.measure(self._plan(settings, position).items, Length())
+            durations = self.measure(self.plan(settings, position).items, Length())
             return np.append(durations[::-1].cumsum()[::-1], 0.0)
 
         key = (settings, position.epoch, position.earlier)
         return float(self._remember("durations", key, compute)[position.cuts])
 
-    def _rows(self, items: np.ndarray, side: int) -> np.ndarray:
-        return items if side == 0 or self._target_rows is None else self._target_rows[items]
+    def plan(self, settings: Settings, position: Position) -> Batches:
+        """All batches of the position's epoch, since the limits last changed."""
 
-    def _rest(self, settings: Settings, position: Position) -> Batches:
-        if position.cuts_in_epoch > self.num_cuts:
-            raise other_data(f"it is {position.cuts_in_epoch} cuts into an epoch of {self.num_cuts}")
-        return self._plan(settings, position).after(position.cuts)
-
-    def _plan(self, settings: Settings, position: Position) -> Batches:
         def compute() -> Batches:
             count = len(self._tables[0])
             key = derive_key("cuts", settings.seed, position.epoch)
@@ -123,6 +117,14 @@ class IndexedSource:
             return Batches.join(list(runs))
 
         return self._remember("plan", (settings, position.epoch, position.earlier), compute)
+
+    def _rows(self, items: np.ndarray, side: int) -> np.ndarray:
+        return items if side == 0 or self._target_rows is None else self._target_rows[items]
+
+    def _rest(self, settings: Settings, position: Position) -> Batches:
+        if position.cuts_in_epoch > self.num_cuts:
+            raise other_data(f"it is {position.cuts_in_epoch} cuts into an epoch of {self.num_cuts}")
+        return self.plan(settings, position).after(position.cuts)
 
     def _remember(self, name: str, key: Any, compute: Callable[[], Any]) -> Any:
         """Keep the latest result of each kind."""

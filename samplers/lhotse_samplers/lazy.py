@@ -17,7 +17,7 @@ from lhotse.lazy import (
     LazyShuffler,
 )
 
-from lhotse_samplers.shuffle import derive_key
+from lhotse_samplers.hashing import derive_key
 
 # The attributes in which a lazy node keeps its inputs, and those in which it counts its passes.
 _INPUT = ("cuts", "iterator", "source", "mix_in_cuts")

@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import gzip
-import hashlib
+import io
 import json
 import zlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated, BinaryIO, Literal
 
@@ -16,6 +15,7 @@ from lhotse.cut import Cut
 from lhotse.cut.set import deserialize_cut
 
 from lhotse_samplers.budget import Length
+from lhotse_samplers.hashing import hash_ids
 from lhotse_samplers.lengths import length_of
 
 _BLOCK_BYTES = 1 << 18
@@ -31,12 +31,6 @@ class _Row(msgspec.Struct, gc=False):
 
 
 _decode_row = msgspec.json.Decoder(_Row).decode
-
-
-def hash_ids(ids: Iterable[str]) -> np.ndarray:
-    """A uint64 for each id, the same in every process."""
-    digests = [hashlib.blake2b(str(i).encode(errors="surrogatepass"), digest_size=8).digest() for i in ids]
-    return np.frombuffer(b"".join(digests), "<u8")
 
 
 def is_compressed(path: Path) -> bool:
@@ -67,13 +61,10 @@ def scan(path: Path, copy: BinaryIO) -> dict[str, np.ndarray]:
     """
     columns = {name: bytearray() for name in _COLUMNS}
     offset, line_number = 0, 1
-    for block in _blocks(path):
-        if is_compressed(path):
-            copy.write(block)
-        lines = block.split(b"\n")[:-1]
+    for lines in _line_blocks(path, copy):
         sizes = np.fromiter(map(len, lines), np.int64, len(lines))
-        starts = offset + np.cumsum(sizes + 1) - sizes - 1
-        offset, first_line, line_number = offset + len(block), line_number, line_number + len(lines)
+        starts = offset + np.cumsum(sizes) - sizes
+        offset, first_line, line_number = offset + int(sizes.sum()), line_number, line_number + len(lines)
         try:
             rows = list(map(_decode_row, lines))
         except (msgspec.DecodeError, UnicodeDecodeError):
@@ -99,17 +90,36 @@ def _read_any_row(line: bytes, path: Path, line_number: int) -> _Row:
         raise ValueError(f"{path}, line {line_number}: {error}") from error
 
 
-def _blocks(path: Path) -> Iterator[bytes]:
-    """The manifest's text in pieces that each end with a line break."""
-    rest = b""
+def _line_blocks(path: Path, copy: BinaryIO) -> Iterator[list[bytes]]:
+    """The manifest's lines, a few hundred at a time."""
+    unfinished: list[bytes] = []
+    with path.open("rb") as file:
+        for block in _inflate(file) if is_compressed(path) else iter(lambda: file.read(_BLOCK_BYTES), b""):
+            if is_compressed(path):
+                copy.write(block)
+            lines = io.BytesIO(block).readlines()  # several times as fast as bytes.split
+            tail = lines.pop() if lines and not lines[-1].endswith(b"\n") else b""
+            if lines:
+                lines[0], unfinished = b"".join([*unfinished, lines[0]]), []
+                yield lines
+            unfinished.append(tail)
+    if last := b"".join(unfinished):
+        yield [last]
+
+
+def _inflate(file: BinaryIO) -> Iterator[bytes]:
+    """A gzip file's text, without the gzip module's extra copies."""
+    stream = None
     try:
-        with gzip.open(path) if is_compressed(path) else path.open("rb") as file:
-            while block := file.read(max(_BLOCK_BYTES, len(rest))):
-                block = rest + block
-                end = block.rfind(b"\n") + 1
-                rest = block[end:]
-                yield block[:end]
-    except (gzip.BadGzipFile, EOFError, zlib.error) as error:
-        raise ValueError(f"{path} is not a complete gzip file ({error}). Write or copy it again.") from error
-    if rest:
-        yield rest + b"\n"
+        while data := file.read(_BLOCK_BYTES // 8):
+            # A file that was appended to has several members, and zeros may follow each.
+            while data := data if stream else data.lstrip(b"\0"):
+                stream = stream or zlib.decompressobj(16 + zlib.MAX_WBITS)
+                yield stream.decompress(data)
+                data, stream = stream.unused_data, None if stream.eof else stream
+        if stream:
+            raise zlib.error("it ends too early")
+    except zlib.error as error:
+        raise ValueError(
+            f"{file.name} is not a whole gzip file ({error}). Write or copy it again."
+        ) from error

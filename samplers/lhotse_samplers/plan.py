@@ -15,11 +15,11 @@ import numpy as np
 from lhotse_samplers.batches import Batches, pack
 from lhotse_samplers.budget import Budget, Measure
 from lhotse_samplers.grouping import order_by_length
-from lhotse_samplers.shuffle import derive_key, permutation
+from lhotse_samplers.hashing import derive_key, permutation
 
 #: Regrouping an epoch under new limits leaves the old ones in the state. To keep that small, the
-#: remaining cuts are only repacked, in the order they have, after this many changes in one epoch.
-MAX_REGROUPINGS = 4
+#: remaining cuts are only repacked, in the order they have, from this many changes in one epoch on.
+MAX_REGROUPINGS = 6
 
 
 @dataclass(frozen=True)

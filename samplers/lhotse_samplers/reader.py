@@ -17,7 +17,7 @@ from lhotse.dataset.sampling.base import attach_dataloading_info, mark_as_duplic
 from lhotse_samplers.plan import Settings
 from lhotse_samplers.source import Source
 from lhotse_samplers.state import Position
-from lhotse_samplers.steps import Step
+from lhotse_samplers.steps import Step, empty_epoch
 from lhotse_samplers.streamed import CHECKSUM_MODULUS
 
 #: A CutSet, a tuple of two, or whatever a function given to ``map`` makes of them.
@@ -88,12 +88,10 @@ class Reader(Iterator[tuple[Batch, Progress]]):
         batch: Batch = CutSet(sides[0]) if len(sides) == 1 else tuple(map(CutSet, sides))
         for transform in self._transforms:
             batch = transform(batch)
-        # Lhotse's wrappers look for the info on whatever iterating the batch gives: a pair's two CutSets.
-        if isinstance(batch, (CutSet, tuple)):
-            attach_dataloading_info(batch, self._rank, self._world_size)
-        if isinstance(batch, tuple):
-            for cuts in batch:
-                attach_dataloading_info(cuts, self._rank, self._world_size)
+        for cuts in batch if isinstance(batch, tuple) else (batch,):
+            if isinstance(cuts, CutSet):
+                # The CutSet gets the info too: that is where IterableDatasetWrapper looks for a pair's.
+                attach_dataloading_info([cuts, *cuts], self._rank, self._world_size)
         return batch
 
     def _warn_if_too_long(self, items: np.ndarray, cut: Cut) -> None:
@@ -107,14 +105,10 @@ class Reader(Iterator[tuple[Batch, Progress]]):
             )
 
     def _explain_empty_epoch(self) -> None:
+        message = empty_epoch(self._settings, self._world_size, self._source.rejected)
         if self._settings.drop_last:
-            raise ValueError(
-                f"drop_last=True leaves this epoch empty: the cuts make fewer full batches "
-                f"({self._settings.budget}) than there are ranks ({self._world_size}). "
-                "Lower the limits, or pass drop_last=False."
-            )
-        cause = "filter() rejects every cut" if self._source.rejected else "there are no cuts"
-        warnings.warn(f"The sampler's epoch is empty: {cause}.", stacklevel=4)
+            raise ValueError(message)
+        warnings.warn(message, stacklevel=4)
 
 
 def _duplicate(cut: Cut, number: int) -> Cut:

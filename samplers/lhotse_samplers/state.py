@@ -58,7 +58,7 @@ class _Saved(msgspec.Struct, forbid_unknown_fields=True):
     drop_last: bool
     seed: int
     epoch: int
-    earlier: list[dict[str, Any]]
+    earlier: dict[str, list[Any]]
     cuts: _Count
     steps: _Count
     finished: bool
@@ -79,7 +79,7 @@ def write_state(settings: Settings, position: Position, data: Fingerprint) -> di
         sides=settings.budget.sides,
         data=dict(data),
         limits=settings.budget.options(),
-        earlier=[{"cuts": stage.cuts, **stage.budget.options()} for stage in position.earlier],
+        earlier=_write_stages(position.earlier),
         **{name: getattr(settings, name) for name in _SETTINGS},
         **{name: getattr(position, name) for name in _COUNTERS},
     )
@@ -102,10 +102,7 @@ def read_state(state: Any, sides: int) -> tuple[Settings, Position, Fingerprint]
     try:
         saved = msgspec.convert(dict(state), _Saved)
         budget = Budget.from_options(saved.limits, saved.sides)
-        earlier = tuple(
-            Stage(Budget.from_options(stage, saved.sides), msgspec.convert(stage["cuts"], _Count))
-            for stage in saved.earlier
-        )
+        earlier = _read_stages(saved.earlier, saved.sides)
     except (msgspec.ValidationError, KeyError, ValueError) as error:
         raise ValueError(f"The sampler state is damaged ({error}). Load another checkpoint.") from error
     if saved.sides != sides:
@@ -119,12 +116,27 @@ def read_state(state: Any, sides: int) -> tuple[Settings, Position, Fingerprint]
     )
 
 
+def _write_stages(stages: tuple[Stage, ...]) -> dict[str, list[Any]]:
+    """A list for each option, so that its name is written once."""
+    rows = [{"cuts": stage.cuts, **stage.budget.options()} for stage in stages]
+    return {name: [row.get(name) for row in rows] for name in sorted(set().union(*rows))}
+
+
+def _read_stages(columns: dict[str, list[Any]], sides: int) -> tuple[Stage, ...]:
+    stages = []
+    for values in zip(*columns.values(), strict=True):
+        row = {name: value for name, value in zip(columns, values, strict=True) if value is not None}
+        stages.append(Stage(Budget.from_options(row, sides), msgspec.convert(row["cuts"], _Count)))
+    return tuple(stages)
+
+
 def check_data(saved: Fingerprint, present: Fingerprint) -> None:
     """Refuse a state that was saved over other data, naming what differs."""
+    names = present if saved.get("input") == present["input"] else ["input"]
     differences = [
-        f"{name} (saved: {saved[name]}, now: {present[name]})"
-        for name in present
-        if name in saved and saved[name] != present[name]
+        f"{name} (saved: {saved.get(name)}, now: {present[name]})"
+        for name in names
+        if saved.get(name) != present[name]
     ]
     if differences:
         raise other_data("they differ in " + "; ".join(differences))

@@ -84,6 +84,16 @@ def even_out(
     return Batches(rest.items, np.flatnonzero(is_bound)), None
 
 
+def empty_epoch(settings: Settings, world_size: int, rejected: int) -> str:
+    """Say why an epoch has no step, given how many cuts the filters rejected."""
+    if settings.drop_last:
+        return (
+            f"drop_last leaves the epoch empty: the cuts make fewer full batches ({settings.budget}) than "
+            f"there are ranks ({world_size}). Lower the limits, or turn drop_last off."
+        )
+    return f"The epoch is empty: {'filter() rejects every cut' if rejected else 'there are no cuts'}."
+
+
 def _split_evenly(sizes: list[int], total: int) -> list[int]:
     """Split batches of these sizes into ``total`` non-empty ones, each about as often as the others."""
     parts = [1] * len(sizes)

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
+import re
 import zlib
-from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from itertools import chain, islice, zip_longest
 
@@ -12,16 +12,19 @@ from lhotse import CutSet
 from lhotse.cut import Cut
 
 from lhotse_samplers.budget import Budget, Length
+from lhotse_samplers.hashing import derive_key, permutation
 from lhotse_samplers.lazy import repeats_ids, replayable
 from lhotse_samplers.lengths import length_of
 from lhotse_samplers.plan import Settings, plan_epoch, skip
-from lhotse_samplers.shuffle import derive_key, permutation
 from lhotse_samplers.state import Fingerprint, Position, other_data
 from lhotse_samplers.steps import Step, deal
 
-#: By the number of sides.
-DEFAULT_BUFFER_SIZE = {1: 20_000, 2: 40_000}
 CHECKSUM_MODULUS = 1 << 48  # exact in any JSON reader
+_DEFAULT_BUFFER_SIZE = {1: 20_000, 2: 40_000}  # by the number of sides
+_IN_ORDER_BUFFER_SIZE = 1_000
+_IDS_REMEMBERED = 100_000
+# Lazy pad(), mix() and truncate() name their results at random, anew in every pass.
+_RANDOM_ID = re.compile(r"[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}")
 
 
 class StreamedSource:
@@ -45,7 +48,7 @@ class StreamedSource:
 
     def checksum(self, items: np.ndarray) -> int:
         """A sum over the items' ids and durations, so that it can be taken in pieces."""
-        texts = (f"{cut.id} {cut.duration:.6f}" for item in items for cut in item)
+        texts = (f"{_RANDOM_ID.sub('', str(cut.id))} {cut.duration:.6f}" for item in items for cut in item)
         return sum(zlib.crc32(text.encode(errors="surrogatepass")) for text in texts)
 
     def fingerprint(self, budgets: Iterable[Budget]) -> Fingerprint:
@@ -53,7 +56,9 @@ class StreamedSource:
 
     def steps(self, settings: Settings, position: Position, world_size: int) -> Iterator[Step]:
         """The steps after ``position``. Replays the stream up to there before it returns."""
-        size = settings.buffer_size or DEFAULT_BUFFER_SIZE[len(self._sides)]
+        size = settings.buffer_size or _DEFAULT_BUFFER_SIZE[len(self._sides)]
+        if not (settings.shuffle or settings.group_by_length):
+            size = min(size, _IN_ORDER_BUFFER_SIZE)  # a larger window would give the same batches
         replayed = checksum = 0
 
         def on_skip(items: np.ndarray) -> None:
@@ -73,16 +78,13 @@ class StreamedSource:
             )
         if checksum != position.checksum:
             raise other_data(f"the stream's first {replayed} cuts differ in their ids, durations or order")
-        lookahead = max(size, DEFAULT_BUFFER_SIZE[1])
+        lookahead = max(size, _DEFAULT_BUFFER_SIZE[1])
         return deal(chain(iter(first), runs), self.measure, settings, world_size, lookahead)
 
     def _windows(self, settings: Settings, epoch: int, size: int) -> Iterator[np.ndarray]:
         examples = self._examples(derive_key("stream", settings.seed, epoch), epoch)
-        ids_may_repeat = repeats_ids(self._sides[0])
         number = 0
         while len(window := np.fromiter(islice(examples, size), dtype=object)):
-            if not ids_may_repeat:
-                _refuse_duplicates(window)
             if settings.shuffle:
                 window = window[permutation(len(window), derive_key("cuts", settings.seed, epoch, number))]
             yield window
@@ -90,11 +92,14 @@ class StreamedSource:
 
     def _examples(self, key: int, epoch: int) -> Iterator[tuple[Cut, ...]]:
         self.rejected = 0
+        recent_ids = None if repeats_ids(self._sides[0]) else _RecentIds()
         streams = [replayable(side, key, epoch) for side in self._sides]
         for number, example in enumerate(zip_longest(*streams), start=1):
             if len(example) == 2:
                 _check_pair(number, *example)
             if all(predicate(cut) for predicate in self._predicates for cut in example):
+                if recent_ids:
+                    recent_ids.add(example[0].id, number)
                 yield example
             else:
                 self.rejected += 1
@@ -109,10 +114,19 @@ def _check_pair(number: int, source: Cut | None, target: Cut | None) -> None:
         )
 
 
-def _refuse_duplicates(window: np.ndarray) -> None:
-    cut_id, count = Counter(item[0].id for item in window).most_common(1)[0]
-    if count > 1:
-        raise ValueError(
-            f"Duplicate cut id {cut_id!r}: the stream gives it {count} times. "
-            "Remove the copies, or give them ids of their own with CutSet.modify_ids()."
-        )
+class _RecentIds:
+    """Finds a duplicate among a stream's latest ids, in bounded memory."""
+
+    def __init__(self) -> None:
+        self._newer: set[str] = set()
+        self._older: set[str] = set()
+
+    def add(self, cut_id: str, number: int) -> None:
+        if cut_id in self._newer or cut_id in self._older:
+            raise ValueError(
+                f"Duplicate cut id {cut_id!r}: cut {number} of the stream and an earlier one. "
+                "Remove the copies, or give them ids of their own with CutSet.modify_ids()."
+            )
+        self._newer.add(cut_id)
+        if len(self._newer) == _IDS_REMEMBERED:
+            self._older, self._newer = self._newer, set()

@@ -62,7 +62,7 @@ class Table:
         hashes = self.id_hashes()
         ordered = np.sort(hashes)
         repeats = ordered[1:][ordered[1:] == ordered[:-1]]
-        for value in repeats:
+        for value in hashes[np.isin(hashes, repeats)] if len(repeats) else ():
             rows = np.flatnonzero(hashes == value)[:2]
             first, second = self.read(rows)
             if first.id != second.id:  # two ids with one hash
