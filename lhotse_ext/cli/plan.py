@@ -1,0 +1,121 @@
+"""``lhotse-ext plan``: what an epoch's batches will look like."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import click
+
+if TYPE_CHECKING:
+    from lhotse_samplers.summary import Summary
+
+_MANIFEST = click.Path(exists=True, path_type=Path)
+_COUNT: click.ParamType = click.IntRange(min=1)
+_UNITS = ("duration", "frames", "samples", "tokens")
+
+
+def _seconds(context: click.Context, option: click.Parameter, value: float | None) -> float | None:
+    if value is not None and not 0 < value < math.inf:
+        raise click.BadParameter(f"{value} is not a positive number of seconds.")
+    return value
+
+
+def _frames(
+    context: click.Context, option: click.Parameter, values: tuple[str, ...]
+) -> dict[str, int] | None:
+    parts = (value.rpartition("=") for value in values)
+    return {field or "features": _COUNT.convert(count, option, context) for field, _, count in parts} or None
+
+
+_SECONDS: dict[str, Any] = {"type": float, "callback": _seconds, "metavar": "SECONDS"}
+_FRAMES: dict[str, Any] = {"multiple": True, "callback": _frames, "metavar": "[FIELD=]N"}
+_NUMBER: dict[str, Any] = {"type": _COUNT, "metavar": "N"}
+
+
+@click.command()
+@click.argument("cuts", type=_MANIFEST)
+@click.argument("target_cuts", type=_MANIFEST, required=False)
+@click.option("--max-duration", **_SECONDS, help="The most audio in a batch.")
+@click.option("--max-frames", **_FRAMES, help="The most frames of the features, or of FIELD. Repeatable.")
+@click.option("--max-samples", **_NUMBER, help="The most audio samples in a batch.")
+@click.option("--max-tokens", **_NUMBER, help="The most num_tokens in a batch.")
+@click.option("--max-cuts", **_NUMBER, help="The most cuts, or pairs, in a batch.")
+@click.option("--max-target-duration", **_SECONDS, help="For the target.  [default: --max-duration]")
+@click.option("--max-target-frames", **_FRAMES, help="For the target.")
+@click.option("--max-target-samples", **_NUMBER, help="For the target.")
+@click.option("--max-target-tokens", **_NUMBER, help="For the target.")
+@click.option("--strict/--no-strict", default=True, show_default=True, help="Limit padded size, or the sum.")
+@click.option("--quadratic-duration", **_SECONDS, help="The duration at which a cut counts double.")
+@click.option("--shuffle/--no-shuffle", default=True, show_default=True, help="Shuffle, as in training.")
+@click.option("--group-by-length/--no-group-by-length", default=None, help="[default: as --shuffle]")
+@click.option("--buffer-size", **_NUMBER, help="Cuts grouped at a time.  [default: chosen from the data]")
+@click.option("--drop-last", is_flag=True, help="Leave out an incomplete last step.")
+@click.option("--world-size", **_NUMBER, default=1, show_default=True, help="The number of ranks.")
+@click.option("--seed", default=0, show_default=True)
+@click.option("--epoch", default=0, show_default=True)
+def plan(cuts: Path, target_cuts: Path | None, epoch: int, **options: Any) -> None:
+    """Report an epoch's steps, padding, fill, largest batch and rank balance, without reading audio.
+
+    CUTS is a cut manifest, or a folder that holds cuts.jsonl.gz. With TARGET_CUTS, batches hold pairs
+    joined by id: the limits are then the source's, and --max-target-* are the target's.
+    """
+    _check_call(options, paired=target_cuts is not None)
+
+    from lhotse_samplers import CutPairsSampler, SingleCutSampler
+    from lhotse_samplers.summary import summarize
+
+    paths = [path / "cuts.jsonl.gz" if path.is_dir() else path for path in (cuts, target_cuts) if path]
+    if target_cuts:
+        options["max_target_duration"] = options["max_target_duration"] or options["max_duration"]
+        options.update({f"max_source_{unit}": options.pop(f"max_{unit}") for unit in _UNITS})
+    given = {name: value for name, value in options.items() if value is not None}
+    try:
+        sampler = (CutPairsSampler if target_cuts else SingleCutSampler)(*paths, rank=0, **given)
+        sampler.set_epoch(epoch)
+        summary = summarize(sampler)
+    except (OSError, ValueError) as error:
+        raise click.ClickException(str(error)) from error
+    for label, text in _lines(summary, options["world_size"]):
+        click.echo(f"{label:<22}{text}")
+
+
+def _check_call(options: dict[str, Any], *, paired: bool) -> None:
+    limits = [name for name, value in options.items() if name.startswith("max_") and value is not None]
+    if not limits:
+        raise click.UsageError("Give a limit on the batch, such as --max-duration 600.")
+    if not paired and any(name.startswith("max_target_") for name in limits):
+        raise click.UsageError("The --max-target-* options need TARGET_CUTS.")
+    if options["quadratic_duration"] and not any(name.endswith("_duration") for name in limits):
+        raise click.UsageError("--quadratic-duration needs --max-duration.")
+
+
+def _lines(summary: Summary, ranks: int) -> Iterator[tuple[str, str]]:
+    paired = len(summary.sides) == 2
+    noun = "Pairs" if paired else "Cuts"
+    yield noun, f"{summary.cuts:,}"
+    yield "Steps", f"{summary.steps:,}" + (f" on each of {ranks} ranks" if ranks > 1 else "")
+    fewest, median, largest = summary.batch_sizes
+    yield f"{noun} in a batch", f"{fewest:,} to {largest:,}, median {median:,}"
+    yield "Fill", f"{summary.fill:.1%} of the tightest limit"
+    for name, side in zip(("source ", "target ") if paired else ("",), summary.sides, strict=True):
+        yield f"{name}audio".capitalize(), _time(side.seconds)
+        yield f"{name}padding".capitalize(), f"{side.padding:.1%}"
+        yield (
+            f"Largest {name}batch",
+            f"{side.largest_padded_seconds:,.1f} s padded, size {side.cuts_in_largest:,}",
+        )
+    least, most = map(_time, summary.rank_seconds)
+    yield "Rank balance", f"{least} to {most} padded for each rank; {summary.waiting:.1%} spent waiting"
+    if summary.over_limit:
+        yield "Over a limit", f"{summary.over_limit:,}, each alone in its batch"
+    if summary.dropped:
+        yield "Dropped", f"{summary.dropped:,}"
+    if summary.repeated:
+        yield "Repeated", f"{summary.repeated:,}, so that every rank has a last batch"
+
+
+def _time(seconds: float) -> str:
+    return f"{seconds / 3600:,.2f} h" if seconds >= 3600 else f"{seconds:,.1f} s"
