@@ -1,0 +1,114 @@
+"""What the datasets share: leaving out the cuts that cannot be used, and padding the rest."""
+
+import logging
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch.nn.utils.rnn import pad_sequence
+
+from lhotse_ext.errors import DataError
+
+#: Pads codes and token ids. It is in no vocabulary, where 0 would be a real code.
+PADDING = -1
+#: Marks the labels that torch's and transformers' losses leave out.
+IGNORED = -100
+
+_log = logging.getLogger(__name__)
+
+
+class Batch(dict[str, Any]):
+    """A model's inputs by name. It is empty, and so false, if no cut could be used.
+
+    What is not an input is an attribute, so that ``model(**batch)`` works.
+
+    :ivar cut_ids: the id of each row.
+    :ivar dropped: for each cut that was left out, by id, the reason.
+    """
+
+    cut_ids: list[str]
+    dropped: dict[str, str]
+
+
+class CutDataset(torch.utils.data.Dataset, ABC):
+    """Turns a batch of cuts, or of pairs ``(source, target)``, into a :class:`Batch`.
+
+    A subclass writes ``_check``, ``_load`` and ``_collate``. The first two take one cut, or a pair's two, and
+    raise :class:`DataError` for one that cannot be used. That cut is then left out and counted.
+    """
+
+    #: The epoch, for datasets that draw at random.
+    epoch = 0
+
+    @abstractmethod
+    def _check(self, *cuts: Any) -> object:
+        """Refuse what the manifest shows to be unusable. It sees every cut before training, so it reads no data."""
+
+    @abstractmethod
+    def _load(self, *cuts: Any) -> Any:
+        """What ``_collate`` needs of a cut that has passed ``_check``."""
+
+    @abstractmethod
+    def _collate(self, items: list[Any]) -> dict[str, Any]:
+        """The batch's content, with a row for each of ``items``, in order. There is at least one."""
+
+    def _order(self, items: list[Any]) -> Iterable[int]:
+        """The order of the rows, as indices into ``items``."""
+        return range(len(items))
+
+    def _examples(self, cuts: Any) -> Iterator[tuple[str, tuple[Any, ...]]]:
+        """Each id, with the arguments for ``_check`` and ``_load``."""
+        is_pair = isinstance(cuts, tuple) and all(isinstance(side, Iterable) for side in cuts)
+        for example in zip(*cuts, strict=True) if is_pair else zip(cuts):
+            yield example[0].id, example
+
+    def set_epoch(self, epoch: int) -> None:
+        """Choose the epoch. Call it with the sampler's ``set_epoch``, before looping over the loader."""
+        self.epoch = epoch
+
+    def problems(self, cuts: Any) -> dict[str, str]:
+        """Why cuts would be left out, by id, as far as their manifests show. Quick enough for a whole corpus.
+
+        :param cuts: what the dataset is indexed by, of any size.
+        """
+        found = {}
+        for cut_id, example in self._examples(cuts):
+            try:
+                self._check(*example)
+            except DataError as error:
+                found[cut_id] = str(error)
+        return found
+
+    def __getitem__(self, cuts: Any) -> Batch:
+        ids, items, dropped = [], [], {}
+        for cut_id, example in self._examples(cuts):
+            try:
+                self._check(*example)
+                items.append(self._load(*example))
+                ids.append(cut_id)
+            except DataError as error:
+                dropped[cut_id] = str(error)
+                _log.warning("Cut %r is left out of its batch. %s", cut_id, error)
+        order = list(self._order(items))
+        batch = Batch(self._collate([items[i] for i in order]) if items else {})
+        batch.cut_ids, batch.dropped = [ids[i] for i in order], dropped
+        return batch
+
+
+def pad(rows: Sequence[Any], value: float = PADDING) -> tuple[torch.Tensor, torch.Tensor]:
+    """Stack rows of different lengths, filling up the end of each with ``value``.
+
+    :param rows: lists, arrays or tensors, each ``(length, ...)``.
+    :return: ``(rows, longest, ...)``, as int64 for whole numbers and else as float32; and the int64 lengths.
+    """
+    arrays = [np.asarray(row) for row in rows]
+    dtype = np.float32 if any(array.size and array.dtype.kind == "f" for array in arrays) else np.int64
+    tensors = [torch.from_numpy(np.require(array, dtype, ["C", "W"])) for array in arrays]
+    return pad_sequence(tensors, True, value), torch.tensor([len(array) for array in arrays])
+
+
+def length_mask(lengths: torch.Tensor, size: int) -> torch.Tensor:
+    """Booleans ``(rows, size)`` that are true within each row's length."""
+    return torch.arange(size, device=lengths.device) < lengths[:, None]

@@ -1,0 +1,83 @@
+"""What can be told about a cut from its manifest, so that it is named before training starts.
+
+Each check raises :class:`DataError` with the cause and the remedy. None reads audio or arrays.
+"""
+
+from collections.abc import Mapping
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+from lhotse.array import Array, TemporalArray
+from lhotse.cut import Cut, MixedCut
+
+from lhotse_ext.errors import DataError
+from lhotse_ext.fields import _check_fresh, _rows, load_field
+
+_NAMED = 10
+
+
+def transcript(cut: Cut) -> str:
+    """The texts of the cut's supervisions, in the order spoken and joined by spaces.
+
+    :raises DataError: there is no text, or the cut holds only a part of a supervision's audio.
+    """
+    spoken = sorted((each for each in cut.supervisions if (each.text or "").strip()), key=lambda s: s.start)
+    if not spoken:
+        raise DataError("The transcript is empty. Add one, or remove the cut.")
+    for each in spoken:
+        if each.start < -0.1 or each.end > cut.duration + 0.1:
+            raise DataError(
+                f"The transcript covers {each.start:g} to {each.end:g} s of a cut that lasts {cut.duration:g} s, "
+                "so some of its words are not heard. Use cuts.trim_to_supervisions(), or remove the cut."
+            )
+    return " ".join(each.text.strip() for each in spoken)
+
+
+def check_audio(cut: Cut) -> None:
+    """Refuse a cut that has no recording."""
+    if not cut.has_recording:
+        raise DataError("The cut has no recording. Attach its audio, or remove it.")
+
+
+def check_duration(seconds: float, limit: float | None) -> None:
+    """Refuse a clip that is longer than ``limit`` seconds."""
+    if limit is not None and seconds > limit + 1e-6:
+        raise DataError(
+            f"The clip lasts {seconds:g} s, and the limit is {limit:g} s. Split it, or remove it."
+        )
+
+
+def check_length(count: int, limit: int | None, what: str) -> None:
+    """Refuse more than ``limit`` tokens.
+
+    :param what: what holds them, such as ``"label"``.
+    """
+    if limit is not None and count > limit:
+        raise DataError(
+            f"The {what} has {count} tokens, and the limit is {limit}. Split the clip, or remove it."
+        )
+
+
+def check_field(cut: Cut, name: str) -> dict[str, Any]:
+    """Refuse a field that is missing or stale, or whose file is gone.
+
+    :return: the field's provenance; empty if it has none or the cut is padded.
+    """
+    manifest = None if isinstance(cut, MixedCut) else (cut.custom or {}).get(name)
+    array = manifest.array if isinstance(manifest, TemporalArray) else manifest
+    if not isinstance(array, Array) or array.is_in_memory or not Path(array.storage_path or "").exists():
+        load_field(cut, name)  # Says what is wrong, unless the cut is merely padded or not on a disk.
+    else:
+        _check_fresh(cut, name)
+        if isinstance(manifest, TemporalArray):
+            _rows(cut, name)
+    return (cut.custom or {}).get(f"{name}_info", {})
+
+
+def describe(problems: Mapping[str, str]) -> str:
+    """The first few of ``problems``, which are reasons by cut id, one a line."""
+    lines = [f"  {cut_id}: {reason}" for cut_id, reason in islice(problems.items(), _NAMED)]
+    if len(problems) > _NAMED:
+        lines.append(f"  and {len(problems) - _NAMED:,} more")
+    return "\n".join(lines)

@@ -1,0 +1,75 @@
+"""Making a recipe's ``prepare.py`` and ``train.py`` into commands that read its ``config.yaml``."""
+
+import inspect
+import logging
+import sys
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import TypeVar
+
+import click
+from lhotse import CutSet
+
+from lhotse_ext.configs import from_mapping, load_yaml
+from lhotse_ext.errors import ConfigError, DataError
+
+Config = TypeVar("Config")
+
+_SECTIONS = ("prepare", "train")
+
+
+def script(config_type: type[Config]) -> Callable[[Callable[[Config], object]], click.Command]:
+    """Turn ``main(config)`` into the command ``python SCRIPT [--config FILE] [KEY=VALUE ...]``.
+
+    The dataclass ``config_type`` is filled from the ``config.yaml`` beside the script: from its top-level keys,
+    which both scripts must accept, then from its section ``prepare:`` or ``train:``, whichever the script is
+    named after, then from the command line, where ``null`` stands for None. A :class:`DataError` or
+    :class:`ConfigError` ends the command with its message and status 1 or 2.
+    """
+
+    def decorate(main: Callable[[Config], object]) -> click.Command:
+        source = Path(inspect.getfile(main))
+
+        @click.command(help=main.__doc__, context_settings={"help_option_names": ["-h", "--help"]})
+        @click.option(
+            "--config",
+            "path",
+            type=click.Path(path_type=Path),
+            default=source.with_name("config.yaml"),
+            help="The settings. By default config.yaml beside this script.",
+        )
+        @click.argument("overrides", nargs=-1, metavar="[KEY=VALUE]...")
+        def command(path: Path, overrides: tuple[str, ...]) -> None:
+            logging.basicConfig(format="%(levelname)s: %(message)s")
+            logging.getLogger("lhotse_ext").setLevel(logging.INFO)
+            try:
+                main(read_config(config_type, path, source.stem, overrides))
+            except (ConfigError, DataError) as error:
+                click.echo(f"Error: {error}", err=True)
+                sys.exit(2 if isinstance(error, ConfigError) else 1)
+
+        return command
+
+    return decorate
+
+
+def read_config(config_type: type[Config], path: Path, section: str, overrides: Sequence[str]) -> Config:
+    """The file's shared keys, then those of ``section``, then ``overrides``, each ``KEY=VALUE``."""
+    content = load_yaml(path)
+    own = content.get(section) or {}
+    if not isinstance(own, dict):
+        raise ConfigError(f"{path}: {section} must hold indented lines of 'key: value', but is {own!r}.")
+    values = {key: value for key, value in content.items() if key not in (*_SECTIONS, section)} | own
+    for override in overrides:
+        key, equals, value = override.partition("=")
+        if not equals:
+            raise ConfigError(f"Write settings as KEY=VALUE, such as epochs=3, not as {override!r}.")
+        values[key] = None if value == "null" else value
+    return from_mapping(config_type, values, f"{path} or the command line" if overrides else str(path))
+
+
+def read_cuts(path: Path) -> CutSet:
+    """The manifest that a recipe's ``prepare.py`` wrote, read lazily."""
+    if not path.is_file():
+        raise ConfigError(f"{path} does not exist. Run prepare.py first, with the same data_dir.")
+    return CutSet.from_jsonl_lazy(path)

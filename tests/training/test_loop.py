@@ -1,0 +1,126 @@
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from lhotse import CutSet
+
+from lhotse_ext import ConfigError, DataError
+from tests.training import toy
+from tests.training.toy import new_model, run, weights
+
+
+def read_lines(path):
+    return [json.loads(line) for line in path.read_text().splitlines()]
+
+
+def damage(cut):
+    Path(cut.recording.sources[0].source).write_bytes(b"not audio")
+
+
+def test_the_loss_falls_and_every_cut_comes_once_an_epoch(cuts, tmp_path):
+    records = run(cuts, tmp_path, epochs=8, validate=True, checkpoint_every=10)
+    assert records == read_lines(tmp_path / "log.jsonl")
+    assert [(r["epoch"], r["cuts"]) for r in records] == [(epoch, 2) for epoch in range(8) for _ in range(3)]
+    assert records[-1]["loss"] < records[0]["loss"] / 2
+    validation = {r["step"]: r["validation_loss"] for r in records if "validation_loss" in r}
+    assert list(validation) == [10, 20, 24]
+    assert validation[24] < validation[10]
+
+
+@pytest.mark.parametrize(
+    ("stop", "workers", "streamed"), [(1, 0, False), (3, 0, False), (4, 2, False), (3, 0, True)]
+)
+def test_a_resumed_run_ends_with_the_same_weights(cuts, tmp_path, stop, workers, streamed):
+    if streamed:
+        cuts.to_file(tmp_path / "cuts.jsonl")
+        cuts = CutSet.from_jsonl_lazy(tmp_path / "cuts.jsonl").resample(8000)
+    whole = run(cuts, tmp_path / "whole", warmup_steps=2)
+    assert len(run(cuts, tmp_path / "parts", warmup_steps=2, max_steps=stop, num_workers=workers)) == stop
+    assert run(cuts, tmp_path / "parts", warmup_steps=2) == whole[stop:]
+    assert torch.equal(weights(tmp_path / "parts"), weights(tmp_path / "whole"))
+    assert run(cuts, tmp_path / "parts") == []
+
+
+def test_a_crash_while_saving_costs_only_the_steps_since_the_last_checkpoint(cuts, tmp_path, monkeypatch):
+    whole = run(cuts, tmp_path / "whole")
+    save = torch.save
+
+    def save_until_the_disk_is_full(state, path):
+        if state["step"] > 4:
+            path.write_bytes(b"half")
+            raise OSError(28, "No space left on device")
+        save(state, path)
+
+    with monkeypatch.context() as patch, pytest.raises(DataError, match="No space left"):
+        patch.setattr(torch, "save", save_until_the_disk_is_full)
+        run(cuts, tmp_path / "parts", checkpoint_every=4)
+    assert run(cuts, tmp_path / "parts") == whole[4:]
+    assert read_lines(tmp_path / "parts/log.jsonl") == whole
+
+
+def test_a_run_goes_on_with_smaller_batches_and_more_epochs(cuts, tmp_path):
+    run(cuts, tmp_path, epochs=1, max_steps=1)
+    assert [r["cuts"] for r in run(cuts, tmp_path, epochs=1, max_cuts=1)] == [1] * 4
+    assert [r["epoch"] for r in run(cuts, tmp_path, epochs=2, max_cuts=3)] == [1, 1]
+
+
+def test_a_checkpoint_of_other_data_or_another_model_is_refused_and_kept(cuts, tmp_path):
+    run(cuts, tmp_path, max_steps=1)
+    before = weights(tmp_path)
+    with pytest.raises(DataError, match=r"Cannot resume from .*checkpoint\.pt"):
+        run(cuts.subset(first=5), tmp_path)
+    with pytest.raises(ConfigError, match="of another model"):
+        run(cuts, tmp_path, new_model(width=32))
+    assert torch.equal(weights(tmp_path), before)
+
+
+def test_unusable_cuts_are_named_before_the_first_step(cuts, tmp_path):
+    cuts[4].supervisions[0].text = " "
+    with pytest.raises(DataError, match="clip4: The transcript is empty"):
+        run(cuts, tmp_path)
+    assert not (tmp_path / "log.jsonl").exists()
+    assert [row["id"] for row in read_lines(tmp_path / "unusable.jsonl")] == ["clip4"]
+    for mode, dropped in [("skip", 0), ("unchecked", 1)]:
+        records = run(cuts, tmp_path / mode, epochs=1, bad_cuts=mode)
+        assert (sum(r["cuts"] for r in records), sum(r["dropped"] for r in records)) == (5, dropped)
+
+
+def test_a_step_without_cuts_changes_no_weight(cuts, tmp_path):
+    damage(cuts[1])
+    run(cuts, tmp_path, max_cuts=1, shuffle=False, max_steps=1)
+    before = weights(tmp_path)
+    (record,) = run(cuts, tmp_path, max_cuts=1, shuffle=False, max_steps=2)
+    assert (record["loss"], record["cuts"], record["dropped"]) == (None, 0, 1)
+    assert torch.equal(weights(tmp_path), before)
+
+
+def test_a_run_without_one_readable_cut_fails(cuts, tmp_path):
+    for cut in cuts:
+        damage(cut)
+    with pytest.raises(DataError, match="No cut could be used"):
+        run(cuts, tmp_path)
+    assert not (tmp_path / "checkpoint.pt").exists()
+
+
+def test_a_loss_that_is_not_finite_names_its_cuts(cuts, tmp_path):
+    with pytest.raises(DataError, match="not finite at step 1, on the cuts clip0, clip1"):
+        run(cuts, tmp_path, shuffle=False, loss=lambda model, batch: (model(**batch)[0] * torch.nan, 1))
+
+
+def test_two_ranks_train_as_one_even_when_a_rank_loses_its_whole_batch(cuts, tmp_path):
+    damage(cuts[1])
+    cuts[2].supervisions[0].text = "A text that is much longer than the other rank's"
+    unusable = cuts[0].with_id("unusable").drop_supervisions()
+    cuts = CutSet.from_cuts([*cuts, unusable])
+    cuts.to_file(tmp_path / "cuts.jsonl")
+    torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--local-addr=127.0.0.1"]
+    torchrun += ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0"]
+    subprocess.run([*torchrun, toy.__file__, tmp_path], check=True, timeout=300)
+
+    alone = run(cuts, tmp_path / "alone", new_model(dropout=False), shuffle=False, bad_cuts="skip")
+    together = read_lines(tmp_path / "ranks/log.jsonl")
+    assert [(r["cuts"], r["dropped"]) for r in together] == [(1, 1), (2, 0), (2, 0)] * 3
+    assert [r["loss"] for r in together] == pytest.approx([r["loss"] for r in alone], rel=1e-4)
