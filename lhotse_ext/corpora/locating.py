@@ -19,6 +19,14 @@ def is_absolute(reference: str) -> bool:
     return bool(re.match(r"/|[A-Za-z]:/", reference))
 
 
+def _match(name: str, entries: list[str]) -> str | None:
+    """The entry that is spelled ``name``, or else the only one that differs just in letter case."""
+    if name in entries:
+        return name
+    alike = [entry for entry in entries if fold_case(entry) == fold_case(name)]
+    return alike[0] if len(alike) == 1 else None
+
+
 class AudioFinder:
     """Looks for audio as Windows and macOS would, ignoring letter case, and lists each folder only once.
 
@@ -33,6 +41,7 @@ class AudioFinder:
         self._chosen = audio_dir is not None
         self._listings: dict[str, dict[str, list[str]]] = {}
         self._folders: dict[tuple[str, str], str | None] = {}
+        self._routes: dict[str, list[str]] = {}  # The real folders that each written one may mean.
         inner = [self._folder(str(self.root), name) for name in AUDIO_FOLDERS]
         self._homes = [str(self.root), *filter(None, inner)]
         # Lists kept in a folder of their own give paths from the project's root.
@@ -43,8 +52,12 @@ class AudioFinder:
         if not reference or "\0" in reference:
             return None
         folder, name = posixpath.split(as_posix(reference))
-        for base, relative in self._places(folder):
-            if (place := self._folder(base, relative)) and (file := self._file(place, name)):
+        if folder not in self._routes:
+            self._routes[folder] = list(
+                filter(None, (self._folder(*place) for place in self._places(folder)))
+            )
+        for place in self._routes[folder]:
+            if file := self._file(place, name):
                 return file
         nested = [] if folder else self._nested.get(fold_case(split_audio_suffix(name)[0]), [])
         return self._file(nested[0], name) if len(nested) == 1 else None
@@ -96,29 +109,27 @@ class AudioFinder:
             if not os.path.isdir(Path(base, relative)):  # noqa: PTH112 (this one never raises)
                 parent, name = posixpath.split(relative)
                 above = self._folder(base, parent) if name and relative.count("/") < 100 else None
-                match = above and self._match(above, name)
+                match = above and _match(name, self._namesakes(above, name))
                 path = Path(above, match) if above and match and Path(above, match).is_dir() else None
             self._folders[base, relative] = str(path.resolve()) if path else None
         return self._folders[base, relative]
 
     def _file(self, folder: str, name: str) -> str | None:
-        for candidate in (
-            [name] if split_audio_suffix(name)[1] else [name + suffix for suffix in AUDIO_SUFFIXES]
-        ):
-            if match := self._match(folder, candidate):
-                return folder.rstrip(os.sep) + os.sep + match
+        stem, suffix = split_audio_suffix(name)
+        if entries := self._namesakes(folder, stem):
+            for ending in [suffix] if suffix else AUDIO_SUFFIXES:
+                if match := _match(stem + ending, entries):
+                    return folder.rstrip(os.sep) + os.sep + match
         return None
 
-    def _match(self, folder: str, name: str) -> str | None:
-        """The entry of ``folder`` that is spelled ``name``, else the only one in another letter case."""
+    def _namesakes(self, folder: str, stem: str) -> list[str]:
+        """The entries of ``folder`` that are ``stem`` in any letter case, with or without an audio suffix."""
         if folder not in self._listings:
             listing = self._listings[folder] = {}
-            for _, folders, files in os.walk(folder):  # Yields nothing for a folder that cannot be listed.
-                for entry in folders + files:
-                    listing.setdefault(fold_case(entry), []).append(entry)
-                break
-        entries = self._listings[folder].get(fold_case(name), [])
-        return name if name in entries else entries[0] if len(entries) == 1 else None
+            _, folders, files = next(os.walk(folder), ("", [], []))  # Empty if it cannot be listed.
+            for entry in folders + files:
+                listing.setdefault(fold_case(split_audio_suffix(entry)[0]), []).append(entry)
+        return self._listings[folder].get(fold_case(stem), [])
 
     @cached_property
     def _nested(self) -> dict[str, list[str]]:
