@@ -99,7 +99,8 @@ def _find_header(rows: list[Row], options: CorpusOptions, is_audio: AudioTest) -
         column = next(i for i, cell in enumerate(head[first_data].cells) if is_audio(cell))
         name = head[above[-1]].cell(column)
         all_suffixed = all(has_audio_suffix(row.cell(column)) for row in head[first_data:])
-        if meaning_of(name) or (all_suffixed and not re.search(r"[\d./\\]", name)):
+        is_name = meaning_of(name) or fold(name) in ("name", "basename", "utterance", "sample")
+        if is_name or (all_suffixed and not re.search(r"[\d./\\]", name)):
             return above[-1]
     return None
 

@@ -127,7 +127,8 @@ class _RowReader:
         file, text = self._value(row, f"{prefix}audio"), self._value(row, f"{prefix}text")
         for role, value in ((f"{prefix}audio", file), (f"{prefix}text", text)):
             if not value and role in self._roles:
-                column = self._table.label(self._roles[role][0])
+                first = self._roles[role][0]
+                column = self._table.label(first) if self._table.names else first + 1
                 raise DataError(f"the {role.replace('_', ' ')} in column {column} is empty. Fill it in.")
         if not (path := self._finder.find(file)):
             raise DataError(self._finder.explain_missing(file))

@@ -30,6 +30,7 @@ FORMS = {
     "line break in a text": f'id|text\na1|"Good morning,\nall."\na2|{QUOTED}\n007|None\n',
     "line break in a first column": f'text,id\n"Good morning,\nall.",a1\n{QUOTED},a2\nNone,007\n',
     "repeated header": f"id|text\na1|{A1}\nid|text\na2|{A2}\n007|None\n",
+    "vague header": f"name|text\na1|{A1}\na2|{A2}\n007|None\n",
     "unknown header": f"Datei;Satz\na1.wav;{A1}\na2.wav;{A2}\n007.wav;None\n",
     "normalised column": f"id\ttext\tnormalized_text\na1\tMorning\t{A1}\na2\t{A2}\t\n007\tNone\tNone\n",
     "path from another machine": f"C:\\data\\wavs\\a1.wav|{A1}\n/gone/wavs/a2.wav|{A2}\n./wavs/007.wav|None",
