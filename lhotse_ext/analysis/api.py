@@ -1,0 +1,104 @@
+"""``analyze``: open a dataset, survey its parts and gather the report."""
+
+import os
+from collections.abc import Iterable
+from contextlib import closing
+from pathlib import Path
+from typing import Any
+
+from lhotse_ext.analysis import cleaning
+from lhotse_ext.analysis.checks import Check
+from lhotse_ext.analysis.clips import Dataset, Place, partner_of, side_of
+from lhotse_ext.analysis.inputs import Source, failed_checksum, open_dataset, rejections
+from lhotse_ext.analysis.ledger import Ledger
+from lhotse_ext.analysis.report import Report
+from lhotse_ext.analysis.sections.agreement import compare_samples
+from lhotse_ext.analysis.survey import survey
+from lhotse_ext.errors import ConfigError
+
+
+def analyze(
+    data: Source,
+    target_cuts: Source | None = None,
+    *,
+    max_samples: int | None = None,
+    quick: bool = False,
+    allow_untrained: bool = False,
+    write_clean: str | os.PathLike[str] | None = None,
+) -> Report:
+    """Read every array of a dataset once, and say whether it is ready to train on.
+
+    :param data: a CutSet, or the path of a cut manifest, an extraction folder, a Shar folder or a
+        speech-to-speech ``.pt`` list.
+    :param target_cuts: the other half of a pair, joined to ``data`` by id.
+    :param max_samples: read only the first samples of each part.
+    :param quick: skip the alignment and cross-field sections.
+    :param allow_untrained: make untrained weights a warning, not an error.
+    :param write_clean: where to write the dataset without the samples that have errors: a folder, a ``.jsonl``
+        or ``.jsonl.gz`` file for a single CutSet, or a ``.pt`` file for a ``.pt`` list.
+    :return: the report. Faults in the samples are its findings, not exceptions.
+    :raises ConfigError: a path does not exist or is no dataset, or the options conflict.
+    :raises DataError: a file cannot be opened at all, or is a ``.pt`` file that would run code.
+    """
+    if max_samples is not None and (not isinstance(max_samples, int) or max_samples < 1):
+        raise ConfigError(f"max_samples must be a whole number from 1 up, not {max_samples!r}.")
+    if write_clean is not None and (quick or max_samples):
+        raise ConfigError("A clean copy needs every check of every sample. Drop --quick and --max-samples.")
+    dataset = open_dataset(data, target_cuts, max_samples)
+    outputs = None if write_clean is None else cleaning.output_paths(dataset, Path(write_clean).expanduser())
+
+    with closing(Ledger([Check.UNTRAINED_WEIGHTS] if allow_untrained else [])) as ledger:
+        surveys = {part.name: survey(part, ledger, quick) for part in dataset.parts}
+        if not quick:
+            compare_samples(ledger, surveys)
+        _check_files(dataset, ledger, thorough=not (quick or dataset.shortened))
+        findings = ledger.findings()
+        written = None if outputs is None else cleaning.write(dataset, outputs, ledger, findings)
+
+    parts = {name: each.summary for name, each in surveys.items()}
+    samples = sum(
+        part["samples"]
+        for name, part in parts.items()
+        if side_of(name) != "target" or partner_of(name) not in parts  # A pair is one sample.
+    )
+    left_out = [f"every sample after the first {max_samples:,}"] if dataset.shortened else []
+    if quick:
+        left_out += [
+            "the alignment section",
+            "the cross-field section (duplicates, pairs, mixed models, lengths)",
+        ]
+    return Report(
+        dataset=dataset.name,
+        samples=samples,
+        findings=findings,
+        fallbacks=[line for each in surveys.values() for line in each.fallbacks],
+        left_out=left_out,
+        parts=parts,
+        size=_size(dataset, {file for each in surveys.values() for file in each.files}, samples),
+        written=written,
+        _sounds={name: each.sounds for name, each in surveys.items()},
+    )
+
+
+def _check_files(dataset: Dataset, ledger: Ledger, thorough: bool) -> None:
+    for number, rejection in enumerate(rejections(dataset)):
+        ledger.flag(Check.REJECTED_ROWS, Place(number, "", str(rejection.id)), detail=rejection.reason)
+    if thorough and isinstance(dataset.contents, list) and (record := failed_checksum(dataset.files[0])):
+        ledger.flag_part(Check.DAMAGED_FILE, "", detail=f"the checksum of {record} does not match")
+
+
+def _size(dataset: Dataset, array_files: Iterable[str], samples: int) -> dict[str, Any]:
+    """Of the manifests and of the files that hold the arrays, but not of the audio."""
+    paths = {*map(Path, array_files)}
+    for path in dataset.files:
+        paths |= {*path.iterdir()} if path.is_dir() else {path}
+    sizes = [path.stat().st_size for path in {each.resolve() for each in paths} if os.path.isfile(path)]  # noqa: PTH113
+    # The files of a shortened run also hold samples that were not counted.
+    stored = (
+        len(dataset.contents) if isinstance(dataset.contents, list) else samples * (not dataset.shortened)
+    )
+    return {
+        "files": len(sizes),
+        "bytes": sum(sizes),
+        "bytes_per_sample": sum(sizes) / stored if stored else None,
+    }

@@ -1,0 +1,116 @@
+"""Everything that can be found: how bad it is, what it means and how to mend it."""
+
+from enum import Enum, unique
+from typing import Literal
+
+Severity = Literal["error", "warning", "note"]
+SEVERITIES: tuple[Severity, ...] = ("error", "warning", "note")
+
+_EXTRACT = "Extract these cuts again into a new folder, or leave them out with --write-clean."
+_ALIGN = "Align these samples again, or remove their alignments."
+_TOKENIZE = "Tokenise the text again, or remove the tokens so that it is tokenised on the fly."
+_ONE_MODEL = "Extract everything with one model and the same settings."
+
+
+@unique
+class Check(Enum):
+    """A kind of finding. Its name, in lower case, is public. Errors would break or corrupt training."""
+
+    def __init__(self, severity: Severity, message: str, remedy: str) -> None:
+        self.severity, self.message, self.remedy = severity, message, remedy
+
+    # Reading
+    EMPTY_DATASET = "error", "No samples", "Check the path, and rejected.jsonl if there is one."
+    DAMAGED_FILE = "error", "A file cannot be read to its end", "Copy or write the file again."
+    MISSING_SHARD = (
+        "error",
+        "The file that holds the array is missing",
+        "If the folder was moved, run `lhotse-ext relocate FOLDER`. Otherwise run the extraction again.",
+    )
+    DAMAGED_SHARD = "error", "The stored array is damaged", "Delete that file and run the extraction again."
+    STALE_FIELD = (
+        "error",
+        "The audio was changed after extraction",
+        "Augment, mix and extend cuts first and extract afterwards, or compute the field on the fly.",
+    )
+    NEWER_FORMAT = "error", "The field has a format that this release cannot read", "Upgrade lhotse-ext."
+    REJECTED_ROWS = "note", "Left out before this dataset was written", "rejected.jsonl has every reason."
+
+    # Fields
+    NO_FIELDS = "error", "Nothing has been extracted", "Run `lhotse-ext extract` with --whisper or --snac."
+    MISSING_FIELD = "error", "A required field is missing", _EXTRACT
+    EMPTY_FIELD = "error", "A required field is empty", _EXTRACT
+    MALFORMED_FIELD = "error", "The field has the wrong type or shape", "Write it as docs/analysis.md says."
+    UNTRAINED_WEIGHTS = (
+        "error",
+        "Made with untrained weights, so it does not represent the audio",
+        "Extract again with a published model. For a dry run only, pass --allow-untrained.",
+    )
+
+    # Whisper, and other arrays
+    NAN = "error", "NaN values", _EXTRACT
+    INFINITY = "error", "Infinite values", "Extract again with dtype float32, or leave these samples out."
+    HUGE_VALUES = "error", "Values that overflow in half precision", _EXTRACT
+    NEAR_CONSTANT = "warning", "Nearly constant values", "Listen to the audio, and extract it again."
+    DIFFERING_WIDTH = "error", "A width that differs from the other samples'", _ONE_MODEL
+    WRONG_WIDTH = "error", "A width that is not the model's", _EXTRACT
+    UNKNOWN_WIDTH = "warning", "A width that no released Whisper has", "Check that time is the first axis."
+    MIXED_DTYPES = "warning", "A dtype that differs from the other samples'", "Cast all to one dtype."
+    PADDED_FEATURES = (
+        "warning",
+        "Exactly 30 s of frames, which is probably Whisper's padding and overstates the duration",
+        "Keep only 50 frames for each second of audio.",
+    )
+
+    # SNAC
+    PARTIAL_FRAME = "error", "The last frame is incomplete", "Encode the audio again: tokens were lost."
+    OUT_OF_RANGE = "error", "Tokens outside the codebook", "Remove padding and markers, or encode again."
+    WRONG_SLOT = (
+        "error",
+        "Tokens outside their own slot",
+        "Encode again. A frame is L0 L1 L2 L2 L1 L2 L2, and an id is code + 128266 + slot x 4096.",
+    )
+    MIXED_OFFSETS = "error", "Raw codes and offset tokens are mixed", "Write every sample in one form."
+    STORED_OFFSETS = "error", "Offset tokens on a cut", "Store raw codes: the datasets add the offsets."
+    RAW_CODES = (
+        "warning",
+        "Raw codes, whose slots cannot be checked",
+        "Unless the trainer does so, add 128266 + slot x 4096 to each code.",
+    )
+    COLLAPSED_CODEBOOK = "warning", "Hardly any codes are in use", "Check the audio and SNAC's weights."
+
+    # Text
+    MISSING_TEXT = "warning", "No transcript, though others have one", "Add one, or leave these samples out."
+    TEXT_BEYOND_CUT = (
+        "warning",
+        "The transcript covers audio outside the cut",
+        "Trim cuts to their supervisions, or trim the transcripts.",
+    )
+
+    # Alignments
+    MISSING_KEYS = "error", "Aligned words lack a key", "Give each `word`, `start_frame` and `end_frame`."
+    BAD_WORD_TIMES = "error", "Words that end before they start, or lie before the audio", _ALIGN
+    WRONG_FRAME_RATE = (
+        "error",
+        "Word times written at the wrong rate",
+        "Convert them. SNAC has 11.71875 frames a second, of 7 tokens each; cuts hold seconds.",
+    )
+    OVERLAPPING_WORDS = "warning", "Words that overlap or are out of order", _ALIGN
+    LONG_GAP = "warning", "A long gap between words", "Listen for missing words or a long silence."
+    LOW_COVERAGE = "warning", "Words cover little of the audio", "Check the unit of the times. " + _ALIGN
+
+    # Across fields
+    TOKENS_AGAINST_TEXT = "warning", "The number of text tokens does not fit the text", _TOKENIZE
+    WORD_TOKENS_AGAINST_TEXT = "warning", "The words' tokens do not add up to the text's", _TOKENIZE
+    TEXT_IN_AUDIO_RANGE = (
+        "error",
+        "Text tokens that have the ids of audio tokens",
+        "Use the tokenizer that the audio offsets follow, Llama 3's.",
+    )
+    WORDS_AGAINST_TEXT = "warning", "The aligned words do not fit the transcript", _ALIGN
+    WORDS_PAST_END = "warning", "The last word ends after the audio", _ALIGN
+    FRAMES_AGAINST_DURATION = "error", "The number of frames does not fit the audio's duration", _EXTRACT
+    UNMATCHED_ID = "error", "No cut with this id on the other side", "Add it, or use --write-clean."
+    DUPLICATE_ID = "error", "An id that occurs earlier too", "Rename these cuts, or use --write-clean."
+    DUPLICATE_CONTENT = "warning", "The same array as an earlier sample", "Remove copies you did not intend."
+    MIXED_MODELS = "error", "Made with other weights or settings than the rest", _ONE_MODEL

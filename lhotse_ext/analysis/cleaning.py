@@ -1,0 +1,79 @@
+"""Writing a dataset again without the samples that have errors. Of cuts, only manifests are written."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import chain
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from lhotse_ext.analysis.checks import Check
+from lhotse_ext.analysis.clips import Dataset
+from lhotse_ext.analysis.findings import Finding
+from lhotse_ext.analysis.ledger import Ledger
+from lhotse_ext.analysis.pt_items import ids_of
+from lhotse_ext.errors import ConfigError
+from lhotse_ext.files import replacing, write_jsonl
+
+
+def output_paths(dataset: Dataset, output: Path) -> dict[str, Path]:
+    """Where each part will go. It is asked first, so that a wrong path does not cost a whole pass."""
+    is_manifest = output.name.endswith((".jsonl", ".jsonl.gz"))
+    if isinstance(dataset.contents, list):
+        if output.suffix != ".pt":
+            raise ConfigError(f"The clean copy of a .pt list must end in .pt, and {output} does not.")
+        paths = {"": output}
+    elif any(path.is_dir() for path in dataset.files):
+        raise ConfigError(
+            "A Shar folder's arrays cannot go into a manifest. Clean the cuts before exporting."
+        )
+    elif output.suffix == ".pt" or (is_manifest and len(dataset.contents) > 1):
+        raise ConfigError(f"Give a folder for the clean manifests, not {output}.")
+    else:
+        names = {part: f"cuts_{part}.jsonl.gz" if part else "cuts.jsonl.gz" for part in dataset.contents}
+        paths = {part: output if is_manifest else output / name for part, name in names.items()}
+    for path in paths.values():
+        if path.exists():
+            raise ConfigError(
+                f"{path} exists already. Delete it, or choose another place for the clean copy."
+            )
+        if not (parent := next(each for each in path.absolute().parents if each.exists())).is_dir():
+            raise ConfigError(f"{parent} is not a folder. Choose another place for the clean copy.")
+    return paths
+
+
+def write(
+    dataset: Dataset, paths: Mapping[str, Path], ledger: Ledger, findings: Sequence[Finding]
+) -> dict[str, int]:
+    """A pair stays or goes as a whole, and of cuts with one id the first stays.
+
+    :return: the samples in each file. No file is written for a part that has none left, or if the input is
+        damaged, since then it is not known what is lost.
+    """
+    if any(finding.check == Check.DAMAGED_FILE.name.lower() for finding in findings):
+        return {}
+    if isinstance(items := dataset.contents, list):
+        kept = [item for item, name in zip(items, ids_of(items), strict=True) if ledger.claim("source", name)]
+        if kept:
+            paths[""].parent.mkdir(parents=True, exist_ok=True)
+            with replacing(paths[""]) as scratch, scratch.open("wb") as file:
+                torch.save(kept, file)
+        return {str(paths[""]): len(kept)} if kept else {}
+
+    counts: dict[str, int] = {}
+
+    def rows(part: str) -> Iterator[dict[str, Any]]:
+        for cut in items[part]:
+            if ledger.claim(part, str(cut.id)):
+                if cut.is_in_memory:
+                    raise ConfigError(
+                        f"Cut {cut.id!r} holds data in memory, which a manifest cannot. Store it first."
+                    )
+                counts[str(paths[part])] = counts.get(str(paths[part]), 0) + 1
+                yield cut.to_dict()
+
+    for part, path in paths.items():
+        if first := next(kept_rows := rows(part), None):
+            path.parent.mkdir(parents=True, exist_ok=True)
+            write_jsonl(path, chain([first], kept_rows))
+    return counts

@@ -1,0 +1,164 @@
+"""The one form that every input is brought into before it is checked."""
+
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from lhotse.cut import Cut
+
+from lhotse_ext.analysis.checks import Check
+
+WHISPER_FRAME_SHIFT = 0.02
+
+
+class Place(NamedTuple):
+    """Which clip: ``row`` counts through all the parts of a dataset."""
+
+    row: int
+    part: str
+    id: str
+
+
+class Word(NamedTuple):
+    """An aligned word. Times are seconds from the start of the clip."""
+
+    text: str
+    start: float
+    end: float
+    tokens: int | None = None
+
+
+@dataclass
+class Field:
+    """An array that could be read. It is not empty, and time is its first axis.
+
+    :param kind: the extractor's name, such as ``"whisper"`` or ``"snac"``; empty if there is none.
+    :param values: SNAC codes are flat, frame after frame, as the last frame may be incomplete.
+    :param width: values in a frame.
+    :param frame_shift: seconds between frames; None for one value a clip.
+    :param info: the provenance, if the input keeps one.
+    """
+
+    kind: str
+    values: np.ndarray
+    dtype: str
+    width: int
+    frame_shift: float | None
+    info: Mapping[str, Any] = field(default_factory=dict)
+
+    @property
+    def frames(self) -> int:
+        return self.values.size // self.width
+
+
+@dataclass
+class Clip:
+    """A cut, or the question or the answer of a ``.pt`` item.
+
+    :param duration: of the audio in seconds, where the input states it.
+    :param kinds: every field that the clip has, readable or not, with its kind.
+    :param faults: what went wrong while reading: the check, the field and the detail.
+    :param files: where its arrays are stored.
+    """
+
+    id: str
+    duration: float | None = None
+    kinds: dict[str, str] = field(default_factory=dict)
+    fields: dict[str, Field] = field(default_factory=dict)
+    text: str = ""
+    text_tokens: np.ndarray | None = None
+    words: list[Word] = field(default_factory=list)
+    faults: list[tuple[Check, str, str]] = field(default_factory=list)
+    files: list[str] = field(default_factory=list)
+    cut: Cut | None = None
+
+    def first(self, kind: str) -> Field | None:
+        return next((each for each in self.fields.values() if each.kind == kind), None)
+
+    @property
+    def seconds(self) -> float | None:
+        """The stated duration, or else the one that the frames give."""
+        timed = (each.frames * each.frame_shift for each in self.fields.values() if each.frame_shift)
+        return next(timed, None) if self.duration is None else self.duration
+
+    def set_text_tokens(self, tokens: Any) -> None:
+        array = None if tokens is None else as_array(tokens)
+        if tokens is None or (array is not None and not array.size):
+            return
+        if array is None or array.ndim != 1 or array.dtype.kind not in "iu":
+            self.faults.append(malformed("text_tokens", tokens, "a flat list of integers"))
+        elif array.min() < 0:
+            self.faults.append((Check.MALFORMED_FIELD, "text_tokens", f"it has the id {array.min()}"))
+        else:
+            self.text_tokens = array
+
+
+@dataclass
+class Part:
+    """One manifest, or one side of a ``.pt`` list.
+
+    :param name: ``""``, a side (``"source"`` or ``"target"``), a split, or both, as in ``"train_source"``.
+    :param clips: reads the part. It raises :class:`UnreadablePart` where it cannot go on.
+    :param required: the fields that the format demands, with their kinds.
+    :param text_name: what the input calls the transcript.
+    :param words_name: what the input calls the alignment.
+    """
+
+    name: str
+    clips: Callable[[], Iterable[Clip]]
+    required: Mapping[str, str] = field(default_factory=dict)
+    text_name: str = "text"
+    words_name: str = "words"
+
+
+@dataclass
+class Dataset:
+    """
+    :param name: what the report calls it.
+    :param files: the manifests or the ``.pt`` file, where they are known.
+    :param contents: by part, the cuts; or the items of a ``.pt`` list.
+    :param shortened: ``max_samples`` left samples unread.
+    """
+
+    name: str
+    parts: list[Part]
+    files: list[Path]
+    contents: Mapping[str, Iterable[Cut]] | list[dict[str, Any]]
+    shortened: bool = False
+
+
+class UnreadablePart(Exception):
+    """A manifest breaks off."""
+
+
+def side_of(part: str) -> str:
+    """``"source"``, ``"target"``, or empty for a part that is not half of a pair."""
+    side = part.rpartition("_")[2]
+    return side if side in ("source", "target") else ""
+
+
+def partner_of(part: str) -> str | None:
+    """The name of the other half of a pair."""
+    side = side_of(part)
+    return part.removesuffix(side) + ("target" if side == "source" else "source") if side else None
+
+
+def as_array(value: Any) -> np.ndarray | None:
+    """A tensor, array or list of real numbers as an array, sharing its memory if it can; else None."""
+    try:
+        if isinstance(value, torch.Tensor):
+            # NumPy has no bfloat16 or float8.
+            exotic = value.is_floating_point() and value.itemsize < 4 and value.dtype != torch.float16
+            value = (value.float() if exotic else value).detach().numpy()
+        array = np.asarray(value)
+    except (TypeError, ValueError, RuntimeError):  # Sparse, quantised or ragged.
+        return None
+    return array if array.dtype.kind in "iuf" and array.ndim else None
+
+
+def malformed(name: str, value: Any, expected: str) -> tuple[Check, str, str]:
+    found = f"{value.dtype} {tuple(value.shape)}" if hasattr(value, "shape") else f"{value!r:.60}"
+    return Check.MALFORMED_FIELD, name, f"expected {expected}, found {found}"

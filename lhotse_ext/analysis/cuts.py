@@ -1,0 +1,143 @@
+"""Reading a cut, with all its arrays, as a clip."""
+
+import math
+from collections.abc import Mapping
+from numbers import Real
+from typing import Any
+
+import numpy as np
+from lhotse import Features
+from lhotse.array import Array, TemporalArray
+from lhotse.cut import Cut, MixedCut, PaddingCut
+
+from lhotse_ext.analysis.checks import Check
+from lhotse_ext.analysis.clips import WHISPER_FRAME_SHIFT, Clip, Field, Word, as_array, malformed
+from lhotse_ext.errors import DataError
+from lhotse_ext.fields import FORMAT, load_field
+from lhotse_ext.tokens import SNAC_FRAME_RATE
+
+Manifest = Array | TemporalArray | Features
+
+_OVERHANG_SECONDS = 0.1  # Corpora round their segments' times.
+
+
+def read_clip(cut: Cut) -> Clip:
+    """Whatever is wrong with the cut goes into the clip's ``faults``."""
+    tracks = _spoken_tracks(cut)
+    # Padding adds nothing to check, and its filler would pass for bad codes.
+    plain = tracks[0] if len(tracks) == 1 and not (isinstance(cut, MixedCut) and cut.transforms) else cut
+    clip = Clip(str(cut.id), cut=plain)
+    if not (isinstance(plain.duration, Real) and 0 < float(plain.duration) < math.inf):
+        clip.faults.append(malformed("duration", plain.duration, "a positive number of seconds"))
+        return clip
+    clip.duration = float(plain.duration)
+    for track in tracks:
+        custom = track.custom or {}
+        manifests = {name: each for name, each in custom.items() if isinstance(each, Array | TemporalArray)}
+        for name, manifest in (
+            manifests | ({"features": track.features} if track.has_features else {})
+        ).items():
+            if name not in clip.kinds:
+                info = custom.get(f"{name}_info")
+                _read_field(clip, plain, name, manifest, info if isinstance(info, dict) else {})
+    _read_transcript(clip, plain)
+    return clip
+
+
+def _spoken_tracks(cut: Cut) -> list[Cut]:
+    if isinstance(cut, MixedCut):
+        return [each for track in cut.tracks for each in _spoken_tracks(track.cut)]
+    return [] if isinstance(cut, PaddingCut) else [cut]
+
+
+def _read_field(clip: Clip, cut: Cut, name: str, manifest: Manifest, info: Mapping[str, Any]) -> None:
+    unlabelled = manifest.type if isinstance(manifest, Features) else name * (name in ("whisper", "snac"))
+    kind = clip.kinds[name] = str(info.get("extractor", unlabelled))
+    stored = manifest.array if isinstance(manifest, TemporalArray) else manifest
+    if stored.storage_path:
+        one_file_each = stored.storage_type.endswith("_files")
+        clip.files.append(
+            f"{stored.storage_path}/{stored.storage_key}" if one_file_each else stored.storage_path
+        )
+    if info and info.get("format") != FORMAT:
+        clip.faults.append((Check.NEWER_FORMAT, name, f"format {info.get('format')!r}"))
+        return
+    try:
+        loaded = cut.load_features() if isinstance(manifest, Features) else load_field(cut, name)
+    except MemoryError:
+        raise
+    except Exception as error:  # Each of Lhotse's storage back ends raises its own types.
+        clip.faults.append(_reading_fault(name, error, stored.storage_path))
+        return
+
+    values = as_array(loaded)
+    if values is not None and not values.size:
+        clip.faults += [(Check.EMPTY_FIELD, name, f"shape {values.shape}")] if kind else []
+    elif expected := _unmet_form(kind, values):
+        clip.faults.append(malformed(name, loaded, expected))
+    elif values is not None:
+        timed = not isinstance(manifest, Array)
+        values = np.moveaxis(values, getattr(manifest, "temporal_dim", 0), 0) if not kind else values
+        width = values[0].size if timed or values.ndim > 1 else values.size
+        shift = info.get("frame_shift") or _usual_shift(kind, width) or getattr(manifest, "frame_shift", None)
+        values = values.reshape(-1) if kind == "snac" else values
+        clip.fields[name] = Field(kind, values, values.dtype.name, width, shift, info)
+
+
+def _reading_fault(name: str, error: Exception, path: object) -> tuple[Check, str, str]:
+    cause = error.__cause__ if isinstance(error, DataError) else error
+    if cause is None:
+        return Check.STALE_FIELD, name, str(error).rpartition("is stale: ")[2].partition(". ")[0]
+    if isinstance(cause, FileNotFoundError) or "No such file" in str(cause):
+        return Check.MISSING_SHARD, name, str(path)
+    return Check.DAMAGED_SHARD, name, f"{path} ({' '.join(str(cause).split()):.150})"
+
+
+def _unmet_form(kind: str, values: np.ndarray | None) -> str | None:
+    if kind == "whisper" and (values is None or values.ndim != 2 or values.dtype.kind != "f"):
+        return "floats of shape (frames, width)"
+    if kind == "snac" and (
+        values is None or values.shape[1:] not in ((7,), (15,)) or values.dtype.kind == "f"
+    ):
+        return "integers of shape (frames, 7) or (frames, 15)"
+    return None
+
+
+def _usual_shift(kind: str, width: int) -> float | None:
+    """For arrays without a provenance, whose manifest may assume a wrong rate."""
+    if kind == "whisper":
+        return WHISPER_FRAME_SHIFT
+    return 1 / SNAC_FRAME_RATE if (kind, width) == ("snac", 7) else None
+
+
+def _read_transcript(clip: Clip, cut: Cut) -> None:
+    texts = []
+    for each in sorted(cut.supervisions, key=lambda each: each.start):
+        if not isinstance(each.text, str | None):
+            clip.faults.append(malformed("text", each.text, "a string"))
+        elif each.text and each.text.strip():
+            texts.append(each.text.strip())
+        # Lhotse counts a supervision's time from the start of the cut, but its words' from the recording's.
+        items = (each.alignment or {}).get("word") or []
+        try:
+            words = [
+                Word(
+                    item.symbol, float(item.start - cut.start), float(item.start + item.duration - cut.start)
+                )
+                for item in items
+                if item.symbol.strip()  # Some aligners list pauses too.
+            ]
+        except (AttributeError, TypeError):
+            clip.faults.append(malformed("words", items, "AlignmentItems with a text and times"))
+            words = []
+        if each.start < -_OVERHANG_SECONDS or each.end > cut.duration + _OVERHANG_SECONDS:
+            span = f"{each.start:.2f} to {each.end:.2f} s of a {cut.duration:.2f} s cut"
+            clip.faults += [(Check.TEXT_BEYOND_CUT, "text", span)] if each.text else []
+            words = [
+                Word(word.text, max(word.start, 0), min(word.end, cut.duration))
+                for word in words
+                if word.end > 0 and word.start < cut.duration
+            ]
+        clip.words += words
+    clip.text = " ".join(texts)
+    clip.set_text_tokens((cut.custom or {}).get("text_tokens"))

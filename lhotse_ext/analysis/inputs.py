@@ -1,0 +1,187 @@
+"""Opening whatever is given as a dataset."""
+
+import gzip
+import json
+import os
+import re
+import zipfile
+import zlib
+from collections.abc import Iterable, Iterator, Mapping
+from functools import partial
+from itertools import islice
+from pathlib import Path
+
+from lhotse import CutSet
+from lhotse.cut import Cut
+
+from lhotse_ext.analysis import pt_items
+from lhotse_ext.analysis.clips import Clip, Dataset, Part, UnreadablePart, partner_of
+from lhotse_ext.analysis.cuts import read_clip
+from lhotse_ext.corpora.manifests import MALFORMED, SHARD, manifest_kind, open_cuts, open_shar
+from lhotse_ext.errors import ConfigError, DataError, Rejection
+from lhotse_ext.fields import close_files
+from lhotse_ext.pt_lists import load_pt_list
+
+Source = CutSet | str | os.PathLike[str]
+
+_MANIFEST = re.compile(r"cuts(?:_(.+))?\.jsonl(?:\.gz)?")
+_BROKEN_FILE = (*MALFORMED, OSError, EOFError, zlib.error)
+_CUTS_PER_REOPENING = 256  # HDF5 caches the index of every array that was read, until the file is closed.
+
+
+def open_dataset(source: Source, target: Source | None, max_samples: int | None) -> Dataset:
+    """
+    :param max_samples: read only this many cuts of each part. Of a pair, the first sources and their targets.
+    :raises ConfigError: a path does not exist, or is no dataset.
+    :raises DataError: a file cannot be opened as what it is named.
+    """
+    if not isinstance(source, CutSet) and _path(source).suffix in (".pt", ".pth") and _path(source).is_file():
+        if target is not None:
+            raise ConfigError(f"{source} holds both questions and answers. Give no target cuts with it.")
+        items = load_pt_list(_path(source))
+        chosen = items[:max_samples]
+        return Dataset(
+            str(source), pt_items.parts_of(chosen), [_path(source)], items, len(chosen) < len(items)
+        )
+
+    given = [source] if target is None else [source, target]
+    name = " + ".join("CutSet" if isinstance(each, CutSet) else str(each) for each in given)
+    found = _parts(source) if target is None else {"source": _one(source), "target": _one(target)}
+    cuts = {part: each if isinstance(each, CutSet) else _open(each) for part, each in found.items()}
+    dataset = Dataset(name, [], [each for each in found.values() if isinstance(each, Path)], cuts)
+    # A source comes before its target.
+    reader = _Reader(dataset, max_samples)
+    dataset.parts = [Part(part, partial(reader.clips, part, cuts[part])) for part in sorted(cuts)]
+    return dataset
+
+
+class _Reader:
+    """Reads the parts of a dataset in turn, and notes on it whether ``limit`` left anything unread."""
+
+    def __init__(self, dataset: Dataset, limit: int | None) -> None:
+        self._dataset, self._limit = dataset, limit
+        self._read_ids: dict[str, set[str] | None] = {}  # None for a part that was read to its end.
+
+    def clips(self, part: str, cuts: CutSet) -> Iterator[Clip]:
+        chosen = _readable(cuts) if self._limit is None else self._first(part, _readable(cuts))
+        for number, cut in enumerate(chosen):
+            # Before the first cut too, as a file may have changed since this process opened it.
+            if number % _CUTS_PER_REOPENING == 0:
+                close_files()
+            yield read_clip(cut)
+
+    def _first(self, part: str, cuts: Iterator[Cut]) -> Iterator[Cut]:
+        if (source := partner_of(part)) in self._read_ids:
+            wanted = self._read_ids[source]
+            yield from cuts if wanted is None else _with_ids(cuts, wanted)
+            return
+        ids = set()
+        for cut in islice(cuts, self._limit):
+            ids.add(cut.id)
+            yield cut
+        more = next(cuts, None) is not None
+        self._read_ids[part] = ids if more else None
+        self._dataset.shortened |= more
+
+
+def _with_ids(cuts: Iterator[Cut], wanted: set[str]) -> Iterator[Cut]:
+    missing = set(wanted)
+    for cut in cuts:
+        if cut.id in wanted:
+            yield cut
+            missing.discard(cut.id)
+            if not missing:
+                return
+
+
+def _readable(cuts: Iterable[Cut]) -> Iterator[Cut]:
+    """The cuts up to the first that Lhotse cannot read, and then :class:`UnreadablePart`."""
+    count = 0
+    try:
+        for cut in cuts:
+            if not isinstance(cut, Cut):
+                raise TypeError(f"a {type(cut).__name__} is not a cut")
+            count += 1
+            yield cut
+    except _BROKEN_FILE as error:
+        raise UnreadablePart(f"the manifest breaks off after {count:,} cuts ({error!r:.150})") from error
+
+
+def rejections(dataset: Dataset) -> Iterator[Rejection]:
+    """What ``prepare`` or ``extract`` left out of the folder, if the dataset is one."""
+    path = Path(dataset.name).expanduser() / "rejected.jsonl"
+    if not (dataset.files and path.is_file()):
+        return
+    with path.open("rb") as lines:
+        for number, line in enumerate(lines, start=1):
+            try:
+                yield Rejection(**json.loads(line))
+            except (TypeError, ValueError):
+                yield Rejection(f"line {number}", "this line of rejected.jsonl is unreadable")
+
+
+def failed_checksum(path: Path) -> str | None:
+    """The first record of a ``.pt`` file that differs from what was written. ``torch.load`` does not look."""
+    if not zipfile.is_zipfile(path):
+        return None
+    try:
+        with zipfile.ZipFile(path) as archive:
+            # PyTorch can be told to write no checksums.
+            return archive.testzip() if any(each.CRC for each in archive.infolist()) else None
+    except zipfile.BadZipFile as error:
+        return str(error)
+
+
+def _path(source: object) -> Path:
+    if not isinstance(source, str | os.PathLike):
+        raise ConfigError(f"Expected a CutSet or a path, not a {type(source).__name__}.")
+    path = Path(source).expanduser()
+    if not path.exists():
+        raise ConfigError(f"{path} does not exist. Give an extraction folder, a cut manifest or a .pt list.")
+    return path
+
+
+def _parts(source: Source) -> Mapping[str, CutSet | Path]:
+    if isinstance(source, CutSet):
+        return {"": source}
+    path = _path(source)
+    if not path.is_dir():
+        return {"": path}
+    names = sorted(each.name for each in path.iterdir())
+    if parts := {match[1] or "": path / match[0] for match in map(_MANIFEST.fullmatch, names) if match}:
+        return parts
+    if any(SHARD.fullmatch(name) and name.startswith("cuts.") for name in names):
+        return {"": path}
+    if "job.json" in names:
+        raise DataError(f"The extraction in {path} has not finished. Run the same command again to go on.")
+    raise ConfigError(
+        f"{path} has no cuts.jsonl.gz or cuts_<part>.jsonl.gz. Give a folder that `lhotse-ext extract` wrote, "
+        "a cut manifest or a .pt list."
+    )
+
+
+def _one(source: Source) -> CutSet | Path:
+    parts = _parts(source)
+    if len(parts) > 1:
+        raise ConfigError(
+            f"{source} has the parts {', '.join(parts)}. Give it alone, or one of its manifests."
+        )
+    return next(iter(parts.values()))
+
+
+def _open(path: Path) -> CutSet:
+    if path.is_dir():
+        return open_shar(path)
+    if manifest_kind(path) == "cuts":
+        return open_cuts(path)
+    if not path.name.endswith((".jsonl", ".jsonl.gz", ".json", ".json.gz")):
+        raise ConfigError(
+            f"{path} is not a cut manifest (.jsonl or .jsonl.gz) or a speech-to-speech .pt list."
+        )
+    try:
+        with gzip.open(path) if path.suffix == ".gz" else path.open("rb") as file:
+            if file.read(1024).strip() in (b"", b"[]"):
+                return CutSet()
+    except (OSError, EOFError, zlib.error) as error:
+        raise DataError(f"{path} cannot be read ({error}). Copy or write it again.") from error
+    raise DataError(f"{path} holds no Lhotse cuts. If it is a corpus, run `lhotse-ext extract` on it first.")

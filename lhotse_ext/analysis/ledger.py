@@ -1,0 +1,139 @@
+"""The record of which samples were seen, and of what was found in them.
+
+Some faults show only at the end: a duplicate, a missing partner, a width that proves to be in the minority. Naming
+those samples takes every id, so the ids are kept in a temporary SQLite file and not in memory.
+"""
+
+import sqlite3
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from lhotse_ext.analysis.checks import SEVERITIES, Check
+from lhotse_ext.analysis.clips import Place, partner_of, side_of
+from lhotse_ext.analysis.findings import Finding
+from lhotse_ext.analysis.tallies import Rows
+
+_FIRST_IDS = 10
+_SCHEMA = """
+PRAGMA cache_size = -1024;
+PRAGMA journal_mode = OFF;
+CREATE TABLE clips (row INTEGER PRIMARY KEY, part TEXT, id BLOB);
+CREATE TABLE arrays (row INTEGER, side TEXT, field TEXT, digest BLOB);
+CREATE TABLE barred (part TEXT, id BLOB, PRIMARY KEY (part, id)) WITHOUT ROWID;
+"""
+
+
+class Ledger:
+    """:param allowed: errors that count as warnings."""
+
+    def __init__(self, allowed: Iterable[Check] = ()) -> None:
+        self._allowed = set(allowed)
+        self._database = sqlite3.connect("")  # No name: on disk once it is large, and deleted when closed.
+        self._database.executescript(_SCHEMA)
+        self._rows = 0
+        self._findings: dict[tuple[Check, str, str], Finding] = {}
+        self._last_rows: dict[tuple[Check, str, str], int] = {}
+        self._votes: dict[tuple[Check, str, str], dict[str, Rows]] = defaultdict(lambda: defaultdict(Rows))
+
+    def close(self) -> None:
+        self._database.close()
+
+    def enter(self, part: str, clip_id: str) -> Place:
+        place = Place(self._rows, part, clip_id)
+        self._database.execute("INSERT INTO clips VALUES (?, ?, ?)", (place.row, part, _encode(clip_id)))
+        self._rows += 1
+        return place
+
+    def enter_array(self, place: Place, field: str, digest: bytes) -> None:
+        self._database.execute(
+            "INSERT INTO arrays VALUES (?, ?, ?, ?)", (place.row, side_of(place.part), field, digest)
+        )
+
+    def flag(self, check: Check, place: Place, field: str = "", detail: str = "") -> None:
+        """Count a sample under a finding, once. The first sample's ``detail`` is kept."""
+        key = (check, place.part, field)
+        if self._last_rows.get(key) == place.row:
+            return
+        self._last_rows[key] = place.row
+        finding = self.flag_part(check, place.part, field, detail)
+        finding.count += 1
+        if len(finding.ids) < _FIRST_IDS:
+            finding.ids.append(place.id)
+        if finding.severity == "error" and check is not Check.DUPLICATE_ID:  # Of those, the first is kept.
+            for part in {place.part, partner_of(place.part) or place.part}:
+                self.claim(part, place.id)
+
+    def flag_part(self, check: Check, part: str, field: str = "", detail: str = "") -> Finding:
+        """A finding that need not be about any sample."""
+        if (key := (check, part, field)) not in self._findings:
+            severity = "warning" if check in self._allowed else check.severity
+            self._findings[key] = Finding(
+                check.name.lower(), severity, part, field, check.message, detail, check.remedy
+            )
+        return self._findings[key]
+
+    def flag_rows(self, check: Check, runs: Iterable[range], field: str = "", detail: str = "") -> None:
+        for run in runs:
+            query = "SELECT row, part, id FROM clips WHERE row >= ? AND row < ?"
+            for place, _ in self._select(query, run.start, run.stop):
+                self.flag(check, place, field, detail)
+
+    def vote(self, check: Check, place: Place, field: str, value: str) -> None:
+        """Demand one ``value`` of a field, across splits too. The samples in the minority are flagged."""
+        self._votes[check, side_of(place.part), field][value].add(place.row)
+
+    def claim(self, part: str, clip_id: str) -> bool:
+        """True the first time that it is asked, unless the sample or its partner has an error."""
+        query = "INSERT OR IGNORE INTO barred VALUES (?, ?)"
+        return self._database.execute(query, (part, _encode(clip_id))).rowcount == 1
+
+    def repeated_ids(self) -> Iterator[Place]:
+        self._database.execute("CREATE INDEX IF NOT EXISTS by_id ON clips (part, id)")
+        query = """SELECT row, part, id FROM clips AS later WHERE EXISTS
+                   (SELECT 1 FROM clips WHERE part = later.part AND id = later.id AND row < later.row)
+                   ORDER BY row"""
+        return (place for place, _ in self._select(query))
+
+    def unmatched(self, part: str, partner: str) -> Iterator[Place]:
+        self._database.execute("CREATE INDEX IF NOT EXISTS by_id ON clips (part, id)")
+        query = """SELECT row, part, id FROM clips AS own WHERE part = ? AND NOT EXISTS
+                   (SELECT 1 FROM clips WHERE part = ? AND id = own.id) ORDER BY row"""
+        return (place for place, _ in self._select(query, part, partner))
+
+    def repeated_arrays(self) -> Iterator[tuple[Place, str, Place]]:
+        """A sample, a field, and the first sample that has the same array in it."""
+        self._database.execute("CREATE INDEX IF NOT EXISTS by_digest ON arrays (digest, side, field, row)")
+        query = """SELECT later.row, later.part, later.id, own.field, first.row, first.part, first.id
+                   FROM arrays AS own CROSS JOIN clips AS first ON first.row =
+                   (SELECT min(row) FROM arrays WHERE digest = own.digest AND side = own.side AND field = own.field)
+                   CROSS JOIN clips AS later ON later.row = own.row
+                   WHERE first.row < own.row ORDER BY own.rowid"""
+        for place, (field, row, part, clip_id) in self._select(query):
+            yield place, field, Place(row, part, _decode(clip_id))
+
+    def findings(self) -> list[Finding]:
+        """Count the votes, and give every finding, the gravest first."""
+        for (check, _, field), votes in self._votes.items():
+            usual = max(votes, key=lambda value: len(votes[value]))
+            for value, rows in votes.items():
+                if value != usual:
+                    detail = f"{value}, against {usual} in {len(votes[usual]):,} others"
+                    self.flag_rows(check, rows.runs(), field, detail)
+        self._votes.clear()
+        order = {check.name.lower(): index for index, check in enumerate(Check)}
+        return sorted(
+            self._findings.values(), key=lambda each: (SEVERITIES.index(each.severity), order[each.check])
+        )
+
+    def _select(self, query: str, *values: Any) -> Iterator[tuple[Place, list[Any]]]:
+        for row, part, clip_id, *rest in self._database.execute(query, values):
+            yield Place(row, part, _decode(clip_id)), rest
+
+
+def _encode(clip_id: str) -> bytes:
+    return clip_id.encode(errors="surrogatepass")  # An id may come from a file name that is not UTF-8.
+
+
+def _decode(clip_id: bytes) -> str:
+    return clip_id.decode(errors="surrogatepass")

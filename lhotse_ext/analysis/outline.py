@@ -1,0 +1,210 @@
+"""The report in words, as both the terminal and the page show it."""
+
+import unicodedata
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from lhotse_ext.analysis.checks import SEVERITIES
+from lhotse_ext.analysis.sections.values import WHISPER_WIDTHS
+
+Json = Mapping[str, Any]
+Lines = Iterator[tuple[str, str]]
+
+_DIRECTION_OVERRIDES = {"LRE", "RLE", "LRO", "RLO", "PDF", "LRI", "RLI", "FSI", "PDI"}
+
+
+def visible(text: str) -> str:
+    """``text`` with the characters that would steer a terminal, or reorder a line, spelled out."""
+    if text.isprintable():
+        return text
+    return "".join(
+        ascii(character)[1:-1]
+        if unicodedata.category(character) in ("Cc", "Cs", "Zl", "Zp")
+        or unicodedata.bidirectional(character) in _DIRECTION_OVERRIDES
+        else character
+        for character in text
+    )
+
+
+def verdict(report: Json) -> str:
+    counts = Counter(finding["severity"] for finding in report["findings"])
+    word = (
+        "NOT READY" if not report["ready"] else "READY AS FAR AS CHECKED" if report["left_out"] else "READY"
+    )
+    return f"{word}: " + ", ".join(plural(counts[severity], severity) for severity in SEVERITIES[:2])
+
+
+def consequences(report: Json) -> Lines:
+    """What stands beside the verdict."""
+    yield from (("Falls back", line) for line in report["fallbacks"])
+    yield from (("Not checked", line) for line in report["left_out"])
+    if report["written"] == {}:
+        yield "Clean copy", "not written: no sample is sound, or a file is damaged"
+    for path, count in (report["written"] or {}).items():
+        yield "Clean copy", f"{plural(count, 'sample')} in {path}"
+
+
+def where(finding: Json) -> str:
+    """Such as ``3 samples, target snac``."""
+    count = plural(finding["count"], "sample") if finding["count"] else ""
+    return ", ".join(filter(None, [count, f"{finding['part']} {finding['field']}".strip()]))
+
+
+def evidence(finding: Json, most_ids: int) -> Lines:
+    if ids := finding["ids"][:most_ids]:
+        yield (
+            "ids",
+            ", ".join(ids) + f" and {finding['count'] - len(ids):,} more" * (finding["count"] > len(ids)),
+        )
+    if finding["detail"]:
+        yield "first" if finding["count"] > 1 else "found", finding["detail"]
+    yield "remedy", finding["remedy"]
+
+
+def sections(part: Json) -> Iterator[tuple[str, list[tuple[str, str]]]]:
+    """A part's sections that have anything to say: a title, and labelled lines."""
+    every = [("Fields", _fields(part))]
+    every += [(f"Whisper: {field}", _values(each, True)) for field, each in part["whisper"].items()]
+    every += [(f"SNAC: {field}", _codes(each)) for field, each in part["snac"].items()]
+    every += [(f"Array: {field}", _values(each, False)) for field, each in part["other"].items()]
+    every += [("Text", _text(part["text"])), ("Alignments", _alignments(part["alignments"]))]
+    every += [("Across fields", _across(part["across"]))]
+    return ((title, found) for title, lines in every if (found := list(lines)))
+
+
+def part_title(name: str, part: Json) -> str:
+    total = f", {duration(part['seconds']['total'])}" if part["seconds"] else ""
+    return f"{name or 'Dataset'}: {plural(part['samples'], 'sample')}{total}"
+
+
+def example(sample: Json) -> Lines:
+    if sample["text"]:
+        tokens = f" ({plural(sample['text_tokens'], 'token')})" if sample["text_tokens"] else ""
+        yield "text", _shortened(sample["text"], len(sample["text"])) + tokens
+    for name, field in sample["fields"].items():
+        first = " ".join(
+            "NaN/inf" if x is None else f"{x:.3g}" if isinstance(x, float) else str(x) for x in field["first"]
+        )
+        yield name, f"{field['dtype']} {tuple(field['shape'])}: {first} ..."
+
+
+def size(report: Json) -> str:
+    found = report["size"]
+    if not found["files"]:
+        return "nothing on disk"
+    each = found["bytes_per_sample"]
+    share = "which also hold samples that were not read" if each is None else f"{_bytes(each)} a sample"
+    return f"{_bytes(found['bytes'])} in {plural(found['files'], 'file')}" + f", {share}" * bool(
+        report["samples"]
+    )
+
+
+def plural(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'s' * (count != 1)}"
+
+
+def duration(seconds: float) -> str:
+    return f"{seconds / 3600:,.2f} h" if seconds >= 3600 else f"{seconds:,.2f} s"
+
+
+def _fields(part: Json) -> Lines:
+    absent = []
+    for name, field in sorted(part["fields"].items(), key=lambda item: not item[1]["required"]):
+        if field["required"] or field["usable"]:
+            each = f", {_bytes(field['bytes'] / field['usable'])} a sample" if field["bytes"] else ""
+            need = "required" if field["required"] else "optional"
+            yield name, f"{field['usable']:,} of {part['samples']:,}, {need}{each}"
+        else:
+            absent.append(name)
+    if absent:
+        yield "absent", f"{', '.join(absent)} (optional)"
+    yield from _spread("seconds", part["seconds"], ",.2f")
+
+
+def _values(found: Json, is_whisper: bool) -> Lines:
+    models = [
+        f"{name} (width {width or 'unknown'})" if is_whisper else name
+        for name, width in found["models"].items()
+    ]
+    if is_whisper and not models:
+        fitting = [name for name, width in WHISPER_WIDTHS.items() if str(width) in found["widths"]]
+        models = ["not recorded" + f"; the width is that of Whisper {' and '.join(fitting)}" * bool(fitting)]
+    if models:
+        yield "model", ", ".join(models)
+    yield "form", f"{_shares(found['dtypes'])}, width {_shares(found['widths'])}"
+    yield from _spread("frames", found["frames"])
+    if found["values"]:
+        yield "values", ", ".join(f"{name} {value:.4g}" for name, value in found["values"].items())
+    yield (
+        "samples with",
+        "NaN {nan:,}, infinity {infinity:,}, near-constant values {near_constant:,}".format(**found),
+    )
+
+
+def _codes(found: Json) -> Lines:
+    frames = f"{found['frames']['total']:,} frames of {found['slots']}"
+    yield "tokens", f"{found['tokens']:,} in {frames}, which hold {duration(found['seconds'])}"
+    yield from _spread("frames", found["frames"])
+    span = "" if found["min"] is None else f", from {found['min']} to {found['max']}"
+    yield "form", f"{found['raw_samples']:,} raw and {found['offset_samples']:,} offset samples{span}"
+    misplaced = f"{found['wrong_slot']:,} in a wrong slot, " * bool(found["offset_samples"])
+    yield (
+        "bad tokens",
+        f"{misplaced}{found['out_of_range']:,} out of range, {plural(found['partial_frames'], 'partial frame')}",
+    )
+    for level, use in enumerate(found["levels"]):
+        if use["tokens"]:
+            used = f"{use['used']:,} of {use['codes']:,} codes ({use['used'] / use['codes']:.0%})"
+            yield f"level {level}", f"{used} in {use['tokens']:,} tokens, perplexity {use['perplexity']:,.1f}"
+
+
+def _text(found: Json) -> Lines:
+    for name in ("characters", "words", "tokens"):
+        yield from _spread(name, found[name])
+    if found["unspaced"]:
+        yield (
+            "no spaces",
+            f"in {plural(found['unspaced'], 'sample')}, each letter of such a script counts as a word",
+        )
+    for name, each in found["examples"].items():
+        yield name, f"{each['id']}: {_shortened(each['text'], each['characters'])}"
+
+
+def _alignments(found: Json | None) -> Lines:
+    if found and found["words"]:
+        yield from _spread("words", found["words"])
+        yield from _spread("tokens", found["tokens"])
+        yield from _spread("coverage", found["coverage"], ".0%")
+        gaps = found["gaps"]
+        yield "gaps", "{count:,}, median {median:.2f} s, longest {max:.2f} s".format(**gaps) if gaps else "0"
+        yield "overlaps", f"{found['overlaps']:,}"
+
+
+def _across(found: Json | None) -> Lines:
+    labels = ("characters/token", "aligned/written", "last word/audio", "frames/audio")
+    for label, ratios in zip(labels, (found or {}).values(), strict=False):
+        yield from _spread(label, ratios, ".2f")
+
+
+def _spread(label: str, found: Json | None, form: str = ",.0f") -> Lines:
+    if found:
+        yield (
+            label,
+            "  ".join(
+                f"{key} {found[key]:{form}}" for key in ("min", "p5", "median", "mean", "p95", "p99", "max")
+            ),
+        )
+
+
+def _shares(counts: Mapping[str, int]) -> str:
+    return " and ".join(f"{name} ({count:,})" if len(counts) > 1 else name for name, count in counts.items())
+
+
+def _shortened(text: str, length: int, most: int = 200) -> str:
+    return text if length <= most else f"{text[:most]}... ({length:,} characters)"
+
+
+def _bytes(count: float) -> str:
+    unit = min(4, (len(str(int(count))) - 1) // 3)
+    return f"{count / 1000**unit:.{1 if unit else 0}f} {['B', 'kB', 'MB', 'GB', 'TB'][unit]}"

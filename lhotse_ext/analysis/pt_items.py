@@ -1,0 +1,99 @@
+"""Reading the items of a speech-to-speech ``.pt`` list as pairs of clips."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import torch
+
+from lhotse_ext.analysis.checks import Check
+from lhotse_ext.analysis.clips import WHISPER_FRAME_SHIFT, Clip, Field, Part, Word, as_array, malformed
+from lhotse_ext.tokens import ORPHEUS, SNAC_FRAME_RATE
+
+Item = Mapping[str, Any]
+
+_FEATURES, _TOKENS, _WORDS = "whisper_features", "snac_tokens", "word_alignments"
+_WORD_KEYS = ("word", "start_frame", "end_frame")
+
+
+def parts_of(items: list[dict[str, Any]]) -> list[Part]:
+    """The questions and the answers."""
+    return [
+        Part("source", lambda: map(_question, ids_of(items), items), {_FEATURES: "whisper"}, "text", _WORDS),
+        Part("target", lambda: map(_answer, ids_of(items), items), {_TOKENS: "snac"}, "answer", _WORDS),
+    ]
+
+
+def ids_of(items: list[dict[str, Any]]) -> list[str]:
+    """Each item's ``id``, which the layout does not demand, or else its index."""
+    return [str(item["id"] if isinstance(item.get("id"), str | int) else i) for i, item in enumerate(items)]
+
+
+def _question(clip_id: str, item: Item) -> Clip:
+    clip = _clip(clip_id, item, "text")
+    if (values := _array(clip, item, _FEATURES, "whisper")) is not None:
+        dtype = str(getattr(item[_FEATURES], "dtype", values.dtype)).removeprefix("torch.")
+        clip.fields[_FEATURES] = Field("whisper", values, dtype, values.shape[1], WHISPER_FRAME_SHIFT)
+    return clip
+
+
+def _answer(clip_id: str, item: Item) -> Clip:
+    clip = _clip(clip_id, item, "answer")
+    if (values := _array(clip, item, _TOKENS, "snac")) is not None:
+        clip.fields[_TOKENS] = Field("snac", values, values.dtype.name, ORPHEUS.slots, 1 / SNAC_FRAME_RATE)
+    clip.set_text_tokens(item.get("text_tokens"))
+    _read_words(clip, item.get(_WORDS))
+    return clip
+
+
+def _clip(clip_id: str, item: Item, text_key: str) -> Clip:
+    text = item.get(text_key)
+    if isinstance(text, str | None):
+        return Clip(clip_id, text=(text or "").strip())
+    return Clip(clip_id, faults=[malformed(text_key, text, "a string")])
+
+
+def _array(clip: Clip, item: Item, key: str, kind: str) -> np.ndarray | None:
+    if (value := item.get(key)) is None:
+        return None
+    clip.kinds[key] = kind
+    values = as_array(value)
+    dimensions, types, expected = (
+        (2, "f", "floats of shape (frames, width)") if kind == "whisper" else (1, "iu", "flat integers")
+    )
+    if values is not None and not values.size:
+        clip.faults.append((Check.EMPTY_FIELD, key, f"shape {values.shape}"))
+    elif values is None or values.ndim != dimensions or values.dtype.kind not in types:
+        clip.faults.append(malformed(key, value, expected))
+    else:
+        return values
+    return None
+
+
+def _read_words(clip: Clip, entries: Any) -> None:
+    if entries is None:
+        return
+    if not isinstance(entries, list | tuple) or not all(isinstance(entry, dict) for entry in entries):
+        clip.faults.append(malformed(_WORDS, entries, "a list of dicts"))
+        return
+    words = []
+    for index, entry in enumerate(entries):
+        if missing := [key for key in _WORD_KEYS if entry.get(key) is None]:
+            clip.faults.append((Check.MISSING_KEYS, _WORDS, f"word {index} lacks {' and '.join(missing)}"))
+            return
+        text, start, end = (_plain(entry[key]) for key in _WORD_KEYS)
+        tokens = _plain(entry.get("tokens"))
+        if not (
+            isinstance(text, str)
+            and all(isinstance(frame, int | float) for frame in (start, end))
+            and isinstance(tokens, list | tuple | None)
+        ):
+            clip.faults.append(malformed(_WORDS, entry, "a string, two numbers and a list of tokens"))
+            return
+        count = None if tokens is None else len(tokens)
+        words.append(Word(text, start / SNAC_FRAME_RATE, end / SNAC_FRAME_RATE, count))
+    clip.words = words
+
+
+def _plain(value: Any) -> Any:
+    return value.tolist() if isinstance(value, torch.Tensor) else value

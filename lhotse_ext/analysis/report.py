@@ -1,0 +1,89 @@
+"""What ``analyze`` gives."""
+
+import dataclasses
+import json
+import os
+from pathlib import Path
+from typing import Any
+
+from lhotse_ext.analysis import terminal
+from lhotse_ext.analysis.findings import Finding
+from lhotse_ext.analysis.survey import Sound
+from lhotse_ext.errors import ConfigError
+from lhotse_ext.files import replacing
+
+FORMAT = 1
+
+
+@dataclasses.dataclass(repr=False)
+class Report:
+    """``print(report)`` gives the terminal report.
+
+    :param dataset: the path that was read, or ``"CutSet"``.
+    :param samples: how many were read. A pair counts once.
+    :param findings: the gravest first.
+    :param fallbacks: in words, what training will do in place of optional fields that are absent.
+    :param left_out: in words, what ``quick`` and ``max_samples`` left unchecked.
+    :param parts: by part, each section's statistics and the first samples.
+    :param size: ``files``, ``bytes`` and ``bytes_per_sample`` on disk.
+    :param written: the samples in each file of the clean copy, if one was asked for.
+    """
+
+    dataset: str
+    samples: int
+    findings: list[Finding]
+    fallbacks: list[str]
+    left_out: list[str]
+    parts: dict[str, dict[str, Any]]
+    size: dict[str, Any]
+    written: dict[str, int] | None
+    _sounds: dict[str, list[Sound]] = dataclasses.field(compare=False)
+
+    @property
+    def errors(self) -> list[Finding]:
+        return [finding for finding in self.findings if finding.severity == "error"]
+
+    @property
+    def ready(self) -> bool:
+        """No error was found. :attr:`left_out` says what was not looked at."""
+        return not self.errors
+
+    def to_dict(self) -> dict[str, Any]:
+        """The report as plain values, as in the JSON file."""
+        public = {name: value for name, value in vars(self).items() if not name.startswith("_")}
+        findings = [dataclasses.asdict(finding) for finding in self.findings]
+        return {"format": FORMAT, "ready": self.ready, **public, "findings": findings}
+
+    def to_text(self, color: bool = False) -> str:
+        """The terminal report, with ANSI colours if asked."""
+        return terminal.render(self.to_dict(), color)
+
+    def write_json(self, path: str | os.PathLike[str]) -> None:
+        _write(Path(path), json.dumps(self.to_dict(), indent=2, allow_nan=False) + "\n")
+
+    def write_html(self, path: str | os.PathLike[str], snac: str | os.PathLike[str] | None = None) -> None:
+        """Write one page that needs no other file, with plots and the first samples' audio.
+
+        :param snac: a SNAC model's hub name or folder. With it the samples' codes can be played too, which is
+            the only audio that a ``.pt`` list has.
+        """
+        from lhotse_ext.analysis import page
+
+        _write(Path(path), page.render(self.to_dict(), self._sounds, snac and os.fspath(snac)))
+
+    def __str__(self) -> str:
+        return self.to_text()
+
+    def __repr__(self) -> str:
+        return (
+            f"Report(ready={self.ready}, samples={self.samples}, findings={[f.check for f in self.findings]})"
+        )
+
+
+def _write(path: Path, text: str) -> None:
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with replacing(path) as scratch:
+            scratch.write_text(text, "utf-8", "backslashreplace")
+    except OSError as error:
+        raise ConfigError(f"Cannot write {path}: {error.strerror}. Choose another place.") from error

@@ -1,0 +1,157 @@
+"""SNAC: every token against its own slot, and how the codebooks are used.
+
+A clip has only a few hundred tokens, too few to repay NumPy's cost for each call, so clips are checked in batches.
+"""
+
+from collections import Counter
+from typing import Any
+
+import numpy as np
+
+from lhotse_ext.analysis.checks import Check
+from lhotse_ext.analysis.clips import Clip, Field, Place
+from lhotse_ext.analysis.ledger import Ledger
+from lhotse_ext.analysis.tallies import Distribution, Rows
+from lhotse_ext.tokens import ORPHEUS
+
+#: By the slots in a frame, the level of each slot.
+LEVELS = {7: (0, 1, 2, 2, 1, 2, 2), 15: (0, 1, 2, 3, 3, 2, 3, 3, 1, 2, 3, 3, 2, 3, 3)}
+
+_BATCH_TOKENS = 1 << 15
+_LEAST_PERPLEXITY = 16
+_ENOUGH_TOKENS = 500  # Of a level, before a low perplexity means anything.
+_USE_BARS = 64
+
+
+class Codes:
+    """One field of one part."""
+
+    def __init__(self, name: str, ledger: Ledger) -> None:
+        self._name, self._ledger = name, ledger
+        self._frames, self._rows = Distribution(), Rows()
+        self._tokens, self._seconds = 0, 0.0
+        self._totals: Counter[str] = Counter()
+        self._extremes: list[int] = []
+        self._histograms: dict[tuple[int, int], np.ndarray] = {}  # By slots and codebook size.
+        self._form = (ORPHEUS.slots, ORPHEUS.codebook_size)
+        self._on_cuts = False
+        self._places: list[Place] = []
+        self._batch: list[np.ndarray] = []
+        self._batch_tokens = 0
+
+    def add(self, place: Place, clip: Clip, field: Field) -> None:
+        tokens, slots = field.values, field.width
+        frames, extra = divmod(len(tokens), slots)
+        self._frames.add(frames)
+        self._rows.add(place.row)
+        self._tokens += len(tokens)
+        self._seconds += frames * (field.frame_shift or 0)
+        if extra:
+            self._totals["partial_frames"] += 1
+            detail = f"{len(tokens):,} tokens are {frames:,} frames of {slots}, and {extra} more"
+            self._ledger.flag(Check.PARTIAL_FRAME, place, self._name, detail)
+            tokens = tokens[:-extra]
+        if clip.cut is not None:
+            self._on_cuts = True
+            self._ledger.vote(Check.DIFFERING_WIDTH, place, self._name, f"{slots} slots")
+        form = (slots, field.info.get("codebook_size") or ORPHEUS.codebook_size)
+        if form != self._form or self._batch_tokens >= _BATCH_TOKENS:
+            self._check_batch()
+            self._form = form
+        if frames:
+            self._places.append(place)
+            self._batch.append(tokens)
+            self._batch_tokens += len(tokens)
+
+    def summary(self) -> dict[str, Any]:
+        self._check_batch()
+        histogram = max(self._histograms.values(), key=np.sum, default=np.zeros((ORPHEUS.slots, 1), int))
+        levels = np.array(LEVELS[len(histogram)])
+        uses = [codebook_use(histogram[levels == level].sum(axis=0)) for level in range(levels.max() + 1)]
+        for level, use in enumerate(uses):
+            if use["tokens"] >= _ENOUGH_TOKENS and use["perplexity"] < _LEAST_PERPLEXITY:
+                detail = f"level {level} has perplexity {use['perplexity']:.1f} over the whole part"
+                self._ledger.flag_rows(Check.COLLAPSED_CODEBOOK, self._rows.runs(), self._name, detail)
+                break
+        totals = ("partial_frames", "raw_samples", "offset_samples", "out_of_range", "wrong_slot")
+        return {
+            "slots": len(histogram),
+            "tokens": self._tokens,
+            "frames": self._frames.summary(),
+            "seconds": self._seconds,
+            "min": min(self._extremes, default=None),
+            "max": max(self._extremes, default=None),
+            **{name: self._totals[name] for name in totals},
+            "levels": uses,
+        }
+
+    def _check_batch(self) -> None:
+        if not self._batch:
+            return
+        slots, size = self._form
+        lengths = np.array([len(each) for each in self._batch])
+        starts = np.cumsum(lengths) - lengths
+        tokens = np.concatenate(self._batch, dtype=np.int64, casting="unsafe")
+        least, most = int(tokens.min()), int(tokens.max())
+        self._extremes = [min([least, *self._extremes]), max([most, *self._extremes])]
+
+        # A token's bin is slot x size + code. A clip has offsets if most of its tokens do.
+        slot_starts = np.tile(np.arange(slots) * size, len(tokens) // slots)
+        if least >= ORPHEUS.audio_start:
+            offset, bins = np.ones(len(lengths), bool), tokens - ORPHEUS.audio_start
+        else:
+            offset = 2 * np.add.reduceat(tokens >= ORPHEUS.audio_start, starts, dtype=np.int32) > lengths
+            bins = tokens + slot_starts
+            if offset.any():
+                np.subtract(tokens, ORPHEUS.audio_start, out=bins, where=np.repeat(offset, lengths))
+        bad = (bins - slot_starts).view(np.uint64) >= size  # Read as unsigned, a negative code is huge.
+        if bad.any():
+            for index in np.flatnonzero(np.logical_or.reduceat(bad, starts)):
+                span = slice(starts[index], starts[index] + lengths[index])
+                self._name_bad_tokens(self._places[index], tokens[span], bad[span], offset[index])
+            bins = bins[~bad]
+        counts = np.bincount(bins, minlength=slots * size).reshape(slots, size)
+        self._histograms[self._form] = self._histograms.get(self._form, 0) + counts
+        self._check_offsets(offset.tolist())
+        self._places, self._batch, self._batch_tokens = [], [], 0
+
+    def _name_bad_tokens(self, place: Place, tokens: np.ndarray, bad: np.ndarray, offset: bool) -> None:
+        slots, size = self._form
+        first = ORPHEUS.audio_start
+        misplaced = bad & offset & (tokens >= first) & (tokens < first + slots * size)
+        for check, chosen in ((Check.WRONG_SLOT, misplaced), (Check.OUT_OF_RANGE, bad & ~misplaced)):
+            if count := int(np.count_nonzero(chosen)):
+                self._totals[check.name.lower()] += count
+                frame, slot = divmod(position := int(chosen.argmax()), slots)
+                low = first + slot * size if offset else 0
+                detail = (
+                    f"{count:,} of {len(tokens):,} tokens; the first is {tokens[position]} in frame {frame}, "
+                    f"slot {slot}, which takes {low} to {low + size - 1}"
+                )
+                self._ledger.flag(check, place, self._name, detail)
+
+    def _check_offsets(self, offsets: list[bool]) -> None:
+        self._totals["offset_samples"] += sum(offsets)
+        self._totals["raw_samples"] += len(offsets) - sum(offsets)
+        for place, offset in zip(self._places, offsets, strict=True):
+            if self._on_cuts:
+                if offset:
+                    self._ledger.flag(Check.STORED_OFFSETS, place, self._name)
+                continue
+            self._ledger.vote(
+                Check.MIXED_OFFSETS, place, self._name, "offset tokens" if offset else "raw codes"
+            )
+            if not offset:
+                self._ledger.flag(Check.RAW_CODES, place, self._name)
+
+
+def codebook_use(counts: np.ndarray) -> dict[str, Any]:
+    """Of one level's counts by code. ``by_rank`` is the tokens of equal groups of codes, the commonest first."""
+    shares = counts[counts > 0] / max(1, counts.sum())
+    return {
+        "tokens": int(counts.sum()),
+        "codes": len(counts),
+        "used": len(shares),
+        "perplexity": float(np.exp(-(shares * np.log(shares)).sum())) if len(shares) else 0.0,
+        "by_rank": [int(group.sum()) for group in np.array_split(np.sort(counts)[::-1], _USE_BARS)],
+    }

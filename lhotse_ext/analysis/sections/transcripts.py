@@ -1,0 +1,48 @@
+"""Text: how long the transcripts are, in any script."""
+
+import re
+from typing import Any
+
+from lhotse_ext.analysis.clips import Clip, Place
+from lhotse_ext.analysis.tallies import Distribution
+
+#: Thai, Lao, Tibetan, Myanmar, Khmer, kana and Han: scripts that put no spaces between words.
+UNSPACED = re.compile(
+    "[\u0e00-\u0fff\u1000-\u109f\u1780-\u17ff\u3040-\u30ff\u3400-\u9fff\uf900-\ufaff\uff66-\uff9f\U00020000-\U000323af]"
+)
+_WORD_CHARACTER = re.compile(r"[^\W_]")
+_EXAMPLE_CHARACTERS = 200
+
+
+def count_words(text: str) -> int:
+    """What stands between spaces, if it has a letter or digit. In a script without spaces, each letter counts."""
+    return sum(1 for word in UNSPACED.sub(r" \g<0> ", text).split() if _WORD_CHARACTER.search(word))
+
+
+def count_letters(text: str) -> int:
+    """Letters and digits."""
+    return len(_WORD_CHARACTER.findall(text))
+
+
+class Transcripts:
+    def __init__(self) -> None:
+        self._lengths = {name: Distribution() for name in ("characters", "words", "tokens")}
+        self._unspaced = 0
+        self._examples: dict[str, dict[str, Any]] = {}
+
+    def add(self, place: Place, clip: Clip) -> None:
+        if clip.text_tokens is not None:
+            self._lengths["tokens"].add(len(clip.text_tokens))
+        if not clip.text:
+            return
+        self._lengths["characters"].add(len(clip.text))
+        self._lengths["words"].add(count_words(clip.text))
+        self._unspaced += bool(UNSPACED.search(clip.text))
+        for name, sign in (("shortest", -1), ("longest", 1)):
+            if name not in self._examples or sign * (len(clip.text) - self._examples[name]["characters"]) > 0:
+                text = clip.text[:_EXAMPLE_CHARACTERS]
+                self._examples[name] = {"id": place.id, "characters": len(clip.text), "text": text}
+
+    def summary(self) -> dict[str, Any]:
+        lengths = {name: each.summary() for name, each in self._lengths.items()}
+        return {**lengths, "unspaced": self._unspaced, "examples": self._examples}

@@ -1,0 +1,151 @@
+"""Whisper embeddings, and arrays of any other kind but SNAC's: their form and their values."""
+
+import json
+import math
+import re
+from collections import Counter
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from lhotse_ext.analysis.checks import Check
+from lhotse_ext.analysis.clips import Clip, Field, Place
+from lhotse_ext.analysis.ledger import Ledger
+from lhotse_ext.analysis.tallies import Distribution
+
+WHISPER_WIDTHS = {"tiny": 384, "base": 512, "small": 768, "medium": 1024, "large": 1280}
+
+_LEAST_STD = 1e-3
+_LARGEST = float(np.finfo(np.float16).max)
+_WINDOW_FRAMES = 1500
+_BLOCK_VALUES = 1 << 18  # Converted at a time, so that they stay in the processor's cache.
+
+
+class Moments(NamedTuple):
+    """Of one array. ``drift`` is the standard deviation over time, averaged over the columns."""
+
+    least: float
+    most: float
+    mean: float
+    std: float
+    drift: float
+
+
+class Values:
+    """One field of one part."""
+
+    def __init__(self, name: str, kind: str, ledger: Ledger) -> None:
+        self._name, self._kind, self._ledger = name, kind, ledger
+        self._dtypes: Counter[str] = Counter()
+        self._widths: Counter[int] = Counter()
+        self._models: dict[str, int | None] = {}
+        self._frames = Distribution()
+        self._count, self._sum, self._squares = 0, 0.0, 0.0
+        self._least, self._most = math.inf, -math.inf
+        self._faulty = {"nan": 0, "infinity": 0, "near_constant": 0}
+
+    def add(self, place: Place, clip: Clip, field: Field) -> None:
+        self._dtypes[field.dtype] += 1
+        self._widths[field.width] += 1
+        self._frames.add(field.frames)
+        if self._kind:
+            self._ledger.vote(Check.MIXED_DTYPES, place, self._name, field.dtype)
+            self._check_width(place, field)
+        if self._kind == "whisper" and clip.duration is None and field.frames == _WINDOW_FRAMES:
+            self._flag(Check.PADDED_FEATURES, place, f"{field.frames} frames")
+        self._check_values(place, field)
+
+    def summary(self) -> dict[str, Any]:
+        mean = self._sum / (self._count or 1)
+        std = math.sqrt(max(0, self._squares / (self._count or 1) - mean**2))
+        return {
+            "models": self._models,
+            "dtypes": dict(self._dtypes.most_common()),
+            "widths": {str(width): count for width, count in self._widths.most_common()},
+            "frames": self._frames.summary(),
+            "values": {"mean": mean, "std": std, "min": self._least, "max": self._most}
+            if self._count
+            else None,
+            **self._faulty,
+        }
+
+    def _flag(self, check: Check, place: Place, detail: str) -> None:
+        self._ledger.flag(check, place, self._name, detail)
+        if check.name.lower() in self._faulty:
+            self._faulty[check.name.lower()] += 1
+
+    def _check_width(self, place: Place, field: Field) -> None:
+        expected = None
+        if model := str(field.info.get("model") or ""):
+            if model not in self._models:
+                self._models[model] = whisper_width(model) if self._kind == "whisper" else None
+            expected = self._models[model]
+        if expected not in (None, field.width):
+            self._flag(Check.WRONG_WIDTH, place, f"{field.width}, but {model} has {expected}")
+            return
+        self._ledger.vote(Check.DIFFERING_WIDTH, place, self._name, f"width {field.width}")
+        if self._kind == "whisper" and expected is None and field.width not in WHISPER_WIDTHS.values():
+            self._flag(Check.UNKNOWN_WIDTH, place, f"shape {field.values.shape}")
+
+    def _check_values(self, place: Place, field: Field) -> None:
+        values = field.values.reshape(-1, field.width)
+        found = moments(values)
+        if values.dtype.kind != "f":
+            size = field.info.get("codebook_size")
+            if size and not 0 <= found.least <= found.most < size:
+                self._flag(Check.OUT_OF_RANGE, place, f"{found.least:g} to {found.most:g}, of {size} codes")
+        elif not -_LARGEST <= found.least <= found.most <= _LARGEST:
+            nans, infinities = np.isnan(values), np.isinf(values)
+            for check, bad in ((Check.NAN, nans), (Check.INFINITY, infinities)):
+                if bad.any():
+                    where = f"the first in frame {bad.any(axis=1).argmax()}"
+                    self._flag(check, place, f"{np.count_nonzero(bad):,} of {bad.size:,} values, {where}")
+            if not (nans.any() or infinities.any()):
+                self._flag(Check.HUGE_VALUES, place, f"{values.min():g} to {values.max():g}")
+            return
+        elif self._kind and found.std < _LEAST_STD:
+            self._flag(Check.NEAR_CONSTANT, place, f"standard deviation {found.std:.2g}")
+        elif self._kind and len(values) > 1 and found.drift < _LEAST_STD:
+            self._flag(Check.NEAR_CONSTANT, place, "every frame is the same")
+        self._count += values.size
+        self._sum += found.mean * values.size
+        self._squares += (found.std**2 + found.mean**2) * values.size
+        self._least, self._most = min(self._least, found.least), max(self._most, found.most)
+
+
+def moments(values: np.ndarray) -> Moments:
+    """Of a ``(frames, width)`` array. A NaN or an infinity shows in ``least`` or ``most``."""
+    extremes = []
+    sums, squares = np.zeros((2, values.shape[1]))
+    step = max(1, _BLOCK_VALUES // values.shape[1])
+    with np.errstate(all="ignore"):
+        origin = values[0].astype(np.float32)  # Sums around it keep their precision in float32.
+        for start in range(0, len(values), step):
+            block = _float32_copy(values[start : start + step])
+            extremes += [block.min(), block.max()]
+            block -= origin
+            sums += block.sum(axis=0)
+            squares += np.einsum("ij,ij->j", block, block)
+        means = sums / len(values)
+        over_time = (squares / len(values) - means**2).clip(0).mean()
+        means += origin
+        stds = np.sqrt([over_time + means.var(), over_time])
+        return Moments(*map(float, (np.min(extremes), np.max(extremes), means.mean(), *stds)))
+
+
+def _float32_copy(block: np.ndarray) -> np.ndarray:
+    if block.dtype == np.float16 and block.flags.writeable and block.flags.c_contiguous:
+        return torch.from_numpy(block).float().numpy()  # Several times faster than NumPy's conversion.
+    return block.astype(np.float32)
+
+
+def whisper_width(model: str) -> int | None:
+    """The width of a released model or of a local folder, without loading or downloading it."""
+    if size := re.fullmatch(r"openai/whisper-([a-z]+)(\.en|-v\d(-turbo)?)?", model):
+        return WHISPER_WIDTHS.get(size[1])
+    try:
+        return int(json.loads(Path(model, "config.json").expanduser().read_bytes())["d_model"])
+    except (OSError, ValueError, LookupError, TypeError):
+        return None  # The report says that the model's width is not known.

@@ -1,0 +1,118 @@
+"""The one pass over a part, which shows each clip to every section."""
+
+import math
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+from lhotse.cut import Cut
+
+from lhotse_ext.analysis.checks import Check
+from lhotse_ext.analysis.clips import Clip, Part, UnreadablePart
+from lhotse_ext.analysis.ledger import Ledger
+from lhotse_ext.analysis.sections.agreement import Agreement
+from lhotse_ext.analysis.sections.alignments import Alignments, has_possible_times
+from lhotse_ext.analysis.sections.codes import Codes
+from lhotse_ext.analysis.sections.presence import Presence
+from lhotse_ext.analysis.sections.transcripts import Transcripts
+from lhotse_ext.analysis.sections.values import Values
+from lhotse_ext.analysis.tallies import Distribution
+
+_EXAMPLES = 3
+_FIRST_VALUES = 7
+
+
+@dataclass
+class Sound:
+    """What an example can be played from: its recording, or else its SNAC tokens ``(frames, slots)``."""
+
+    cut: Cut | None
+    tokens: np.ndarray | None
+
+
+@dataclass
+class Survey:
+    """
+    :param summary: the part's entry in the report.
+    :param sounds: one for each of the summary's examples.
+    :param files: where the part's arrays are stored.
+    """
+
+    summary: dict[str, Any] = field(default_factory=dict)
+    fallbacks: list[str] = field(default_factory=list)
+    sounds: list[Sound] = field(default_factory=list)
+    files: set[str] = field(default_factory=set)
+
+
+def survey(part: Part, ledger: Ledger, quick: bool) -> Survey:
+    """:param quick: skip the alignment and cross-field sections."""
+    result, examples, durations = Survey(), [], Distribution(2)
+    presence = Presence(part, ledger)
+    sections: dict[str, Any] = {"fields": presence, "text": Transcripts()}
+    if not quick:
+        sections |= {"alignments": Alignments(part.words_name, ledger), "across": Agreement(part, ledger)}
+    arrays: dict[tuple[str, str], Codes | Values] = {}
+
+    try:
+        for clip in part.clips():
+            place = ledger.enter(part.name, clip.id)
+            for check, name, detail in clip.faults:
+                ledger.flag(check, place, name, detail)
+            for section in sections.values():
+                section.add(place, clip)
+            for name, each in clip.fields.items():
+                key = (each.kind if each.kind in ("whisper", "snac") else "other", name)
+                if key not in arrays:
+                    arrays[key] = (
+                        Codes(name, ledger) if each.kind == "snac" else Values(name, each.kind, ledger)
+                    )
+                arrays[key].add(place, clip, each)
+            if clip.seconds is not None:
+                durations.add(clip.seconds)
+            result.files.update(clip.files)
+            if len(examples) < _EXAMPLES:
+                examples.append(_example(clip))
+                result.sounds.append(_sound(clip))
+    except UnreadablePart as error:
+        ledger.flag_part(Check.DAMAGED_FILE, part.name, detail=str(error))
+    if not presence.rows:
+        ledger.flag_part(Check.EMPTY_DATASET, part.name)
+
+    result.summary = {"samples": len(presence.rows), "seconds": durations.summary()}
+    result.summary |= {"whisper": {}, "snac": {}, "other": {}, "alignments": None, "across": None}
+    result.summary |= {name: section.summary() for name, section in sections.items()}
+    for (kind, name), section in arrays.items():
+        result.summary[kind][name] = section.summary()
+    result.summary["examples"] = examples
+    result.fallbacks = list(presence.fallbacks())
+    return result
+
+
+def _example(clip: Clip) -> dict[str, Any]:
+    return {
+        "id": clip.id,
+        "seconds": clip.seconds,
+        "text": clip.text,
+        "text_tokens": None if clip.text_tokens is None else len(clip.text_tokens),
+        "fields": {
+            name: {
+                "dtype": each.dtype,
+                "shape": [each.frames, each.width] if each.kind == "snac" else list(each.values.shape),
+                # JSON has no NaN.
+                "first": [x if math.isfinite(x) else None for x in each.values.flat[:_FIRST_VALUES].tolist()],
+            }
+            for name, each in clip.fields.items()
+        },
+        "words": [
+            {"word": word.text, "start": word.start, "end": word.end}
+            for word in filter(has_possible_times, clip.words)
+        ],
+    }
+
+
+def _sound(clip: Clip) -> Sound:
+    codes = clip.first("snac")
+    tokens = (
+        None if codes is None else codes.values[: codes.frames * codes.width].reshape(-1, codes.width).copy()
+    )
+    return Sound(clip.cut if clip.cut is not None and clip.cut.has_recording else None, tokens)

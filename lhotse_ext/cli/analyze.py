@@ -1,0 +1,69 @@
+"""``lhotse-ext analyze``: whether a dataset is ready to train on."""
+
+import json
+import sys
+from pathlib import Path
+from typing import Any
+
+import click
+
+from lhotse_ext import analysis
+
+_INPUT = click.Path(exists=True, path_type=Path)
+_REPORT = click.Path(dir_okay=False, path_type=Path)
+
+
+@click.command()
+@click.argument("path", type=_INPUT, required=False)
+@click.argument("target_cuts", type=_INPUT, required=False)
+@click.option("--path", "named_path", type=_INPUT, metavar="FILE", help="Another way to give PATH.")
+@click.option("--max-samples", type=click.IntRange(min=1), metavar="N", help="Read only the first N samples.")
+@click.option("--quick", is_flag=True, help="Skip the alignment and cross-field sections.")
+@click.option("--allow-untrained", is_flag=True, help="Make untrained weights a warning, not an error.")
+@click.option("--json", "json_file", type=_REPORT, help="Write the report as JSON; with -, print only that.")
+@click.option("--html", "html_file", type=_REPORT, help="Write the report as one page, with plots and audio.")
+@click.option("--snac", metavar="MODEL", help="Decode the first samples' codes for the page.")
+@click.option(
+    "--write-clean",
+    type=click.Path(path_type=Path),
+    help="Write the dataset without its faulty samples to this folder, .jsonl.gz or .pt file.",
+)
+def analyze(
+    path: Path | None,
+    target_cuts: Path | None,
+    named_path: Path | None,
+    json_file: Path | None,
+    html_file: Path | None,
+    snac: str | None,
+    **options: Any,
+) -> None:
+    """Check that a dataset is ready to train on. Exit status: 0 if it is, 1 if it is not.
+
+    PATH is an extraction folder, a cut manifest or a speech-to-speech .pt list. With TARGET_CUTS, the two
+    are checked as pairs, joined by id.
+    """
+    data = path or named_path
+    if data is None or (path and named_path):
+        raise click.UsageError("Give the dataset once, as PATH or as --path FILE.")
+    if snac and not html_file:
+        raise click.UsageError("--snac decodes audio for the page, so it needs --html FILE.")
+    inputs = {each.resolve() for each in (data, target_cuts) if each}
+    if taken := next((each for each in (json_file, html_file) if each and each.resolve() in inputs), None):
+        raise click.UsageError(f"The report would overwrite {taken}. Choose another file.")
+
+    report = analysis.analyze(data, target_cuts, **options)
+    if json_file == Path("-"):
+        click.echo(json.dumps(report.to_dict(), indent=2))
+    else:
+        print_report(report)
+        if json_file:
+            report.write_json(json_file)
+    if html_file:
+        report.write_html(html_file, snac)
+    sys.exit(0 if report.ready else 1)
+
+
+def print_report(report: analysis.Report) -> None:
+    """In colour on a terminal. Characters that the output's encoding lacks are spelled out."""
+    encoding = sys.stdout.encoding or "utf-8"
+    click.echo(report.to_text(color=True).encode(encoding, "backslashreplace").decode(encoding))
