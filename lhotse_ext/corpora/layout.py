@@ -6,6 +6,7 @@ import re
 from pathlib import Path
 from typing import Literal, NamedTuple
 
+from lhotse_ext.corpora.aishell import find_aishell
 from lhotse_ext.corpora.corpus import part_name
 from lhotse_ext.corpora.manifests import SHARD, manifest_kind
 from lhotse_ext.corpora.names import SIDES, SPLITS, fold_case, is_paperwork, is_visible, split_audio_suffix
@@ -25,7 +26,7 @@ _MAX_DEPTH = 3
 class Source(NamedTuple):
     """A file or folder that gives one part of a corpus (or several, for a table of pairs or splits)."""
 
-    kind: Literal["table", "sidecars", "cuts", "shar", "recordings"]
+    kind: Literal["table", "sidecars", "cuts", "shar", "recordings", "aishell"]
     path: Path
     part: str = ""
     #: The manifest that goes with one of recordings.
@@ -71,6 +72,8 @@ def _in_folder(folder: Path, depth: int) -> list[Source]:
         return [Source("shar", folder)]
     if manifests := _manifests(files, "cuts") or _manifests(files, "recordings"):
         return manifests
+    if aishell := find_aishell(folder):
+        return [Source("aishell", aishell)]
 
     tables = [path for path in files if not is_paperwork(path.name)]
     # Beside other tables, a .txt or .json file is more likely notes.

@@ -3,6 +3,7 @@
 import logging
 from pathlib import Path
 
+from lhotse_ext.corpora.aishell import read_aishell
 from lhotse_ext.corpora.corpus import Corpus
 from lhotse_ext.corpora.entries import build_corpus
 from lhotse_ext.corpora.layout import Source, find_sources
@@ -11,7 +12,7 @@ from lhotse_ext.corpora.options import CorpusOptions
 from lhotse_ext.corpora.recordings import join_manifests
 from lhotse_ext.corpora.sidecars import read_sidecars
 from lhotse_ext.corpora.tables import read_table
-from lhotse_ext.errors import DataError
+from lhotse_ext.errors import DataError, describe_rejections
 
 _log = logging.getLogger(__name__)
 
@@ -39,9 +40,7 @@ def read_sources(path: Path, sources: list[Source], options: CorpusOptions) -> C
         if not found.parts:
             empty.append(source)
     if not corpus.parts and corpus.rejected:
-        reasons = "".join(f"\n  {item.id}: {item.reason}" for item in corpus.rejected[:3])
-        more = f"\n  and {len(corpus.rejected) - 3:,} more" if len(corpus.rejected) > 3 else ""
-        raise DataError(f"Nothing in {path} is usable:{reasons}{more}")
+        raise DataError(f"Nothing in {path} is usable. {describe_rejections(corpus.rejected)}")
     if not corpus.parts:
         raise DataError(f"{sources[0].path} has no rows of data. Export or download it again.")
     for source in empty:
@@ -56,6 +55,9 @@ def _read_source(source: Source, options: CorpusOptions) -> Corpus:
         case "sidecars":
             options.refuse_unused(f"{source.path}, a folder with no table", used=("encoding",))
             return build_corpus(read_sidecars(source.path, options.encoding, source.part))
+        case "aishell":
+            options.refuse_unused(f"AISHELL-1 in {source.path}", used=("encoding",))
+            return build_corpus(read_aishell(source.path, options.encoding))
         case "recordings":
             options.refuse_unused(f"the Lhotse manifest {source.path}", used=("audio_dir", "encoding"))
             return join_manifests(source.path, source.supervisions, options, source.part)

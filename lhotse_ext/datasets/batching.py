@@ -1,5 +1,6 @@
 """What the datasets share: leaving out the cuts that cannot be used, and padding the rest."""
 
+import hashlib
 import logging
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
@@ -63,6 +64,11 @@ class CutDataset(torch.utils.data.Dataset, ABC):
         is_pair = isinstance(cuts, tuple) and all(isinstance(side, Iterable) for side in cuts)
         for example in zip(*cuts, strict=True) if is_pair else zip(cuts):
             yield example[0].id, example
+
+    def _generator(self, *key: object) -> np.random.Generator:
+        """Random numbers that follow from the epoch and ``key`` alone, and so survive a resume."""
+        digest = hashlib.sha256(repr([self.epoch, *key]).encode())
+        return np.random.default_rng(int(digest.hexdigest(), 16))
 
     def set_epoch(self, epoch: int) -> None:
         """Choose the epoch. Call it with the sampler's ``set_epoch``, before looping over the loader."""

@@ -5,14 +5,11 @@ Each check raises :class:`DataError` with the cause and the remedy. None reads a
 
 from collections.abc import Mapping
 from itertools import islice
-from pathlib import Path
-from typing import Any
 
-from lhotse.array import Array, TemporalArray
-from lhotse.cut import Cut, MixedCut
+from lhotse.cut import Cut
 
 from lhotse_ext.errors import DataError
-from lhotse_ext.fields import _check_fresh, _rows, load_field
+from lhotse_ext.fields import check_field as check_field
 
 _NAMED = 10
 
@@ -57,22 +54,6 @@ def check_length(count: int, limit: int | None, what: str) -> None:
         raise DataError(
             f"The {what} has {count} tokens, and the limit is {limit}. Split the clip, or remove it."
         )
-
-
-def check_field(cut: Cut, name: str) -> dict[str, Any]:
-    """Refuse a field that is missing or stale, or whose file is gone.
-
-    :return: the field's provenance; empty if it has none or the cut is padded.
-    """
-    manifest = None if isinstance(cut, MixedCut) else (cut.custom or {}).get(name)
-    array = manifest.array if isinstance(manifest, TemporalArray) else manifest
-    if not isinstance(array, Array) or array.is_in_memory or not Path(array.storage_path or "").exists():
-        load_field(cut, name)  # Says what is wrong, unless the cut is merely padded or not on a disk.
-    else:
-        _check_fresh(cut, name)
-        if isinstance(manifest, TemporalArray):
-            _rows(cut, name)
-    return (cut.custom or {}).get(f"{name}_info", {})
 
 
 def describe(problems: Mapping[str, str]) -> str:

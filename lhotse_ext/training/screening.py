@@ -6,8 +6,7 @@ from pathlib import Path
 from lhotse.dataset.sampling.base import CutSampler
 
 from lhotse_ext.datasets.batching import CutDataset
-from lhotse_ext.datasets.checks import describe
-from lhotse_ext.errors import DataError, Rejection
+from lhotse_ext.errors import DataError, Rejection, describe_rejections
 from lhotse_ext.files import write_jsonl
 from lhotse_ext.training.ranks import Ranks
 
@@ -23,14 +22,15 @@ def screen(dataset: CutDataset, sampler: CutSampler, ranks: Ranks, report: Path,
     for cuts in sampler:
         own |= dataset.problems(cuts)
     problems = dict(sorted(item for found in ranks.gather(own) for item in found.items()))
+    rejected = [Rejection(*item) for item in problems.items()]
     if ranks.rank == 0 and problems:
-        write_jsonl(report, (Rejection(*item).to_dict() for item in problems.items()))
+        write_jsonl(report, map(Rejection.to_dict, rejected))
     elif ranks.rank == 0:
         report.unlink(missing_ok=True)
     ranks.gather(None)  # torchrun ends every rank once one fails, so the report must be written by then.
     if not problems:
         return
-    summary = f"{len(problems):,} cut(s) cannot be used (all are listed in {report}):\n{describe(problems)}"
+    summary = f"Some cuts cannot be used. {describe_rejections(rejected, report)}"
     if not skip:
         raise DataError(f"{summary}\nMend them, or set bad_cuts=skip to train on the rest.")
     if ranks.rank == 0:

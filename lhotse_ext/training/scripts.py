@@ -71,5 +71,7 @@ def read_config(config_type: type[Config], path: Path, section: str, overrides: 
 def read_cuts(path: Path) -> CutSet:
     """The manifest that a recipe's ``prepare.py`` wrote, read lazily."""
     if not path.is_file():
-        raise ConfigError(f"{path} does not exist. Run prepare.py first, with the same data_dir.")
+        others = ", ".join(sorted(other.name for other in path.parent.glob("cuts*.jsonl.gz")))
+        remedy = f"Choose one of {others}" if others else "Run prepare.py first, with the same data_dir"
+        raise ConfigError(f"{path} does not exist. {remedy}.")
     return CutSet.from_jsonl_lazy(path)
