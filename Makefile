@@ -2,7 +2,16 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.installed
 
-.PHONY: demo test install
+# The second environment: Lhotse's 2.0 pre-release, no torchaudio, and the previous torch.
+COMPAT := .venv-compat
+COMPAT_TESTS := tests/test_*.py tests/models tests/extractors/test_extractors.py tests/extraction tests/corpora \
+	tests/cli tests/samplers
+
+# Two test processes with a thread each.
+ONE_THREAD := OMP_NUM_THREADS=1 OPENBLAS_NUM_THREADS=1
+PYTEST := -m pytest -q -n 2 --dist worksteal
+
+.PHONY: demo test test-compat install
 
 demo: $(READY)
 	$(BIN)/lhotse-ext demo $(if $(CORPUS),--corpus "$(CORPUS)")
@@ -11,11 +20,21 @@ test: $(READY)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
-	$(BIN)/pytest -q
+	$(ONE_THREAD) $(BIN)/python $(PYTEST)
+
+test-compat: $(COMPAT)/.installed
+	$(ONE_THREAD) $(COMPAT)/bin/python $(PYTEST) $(COMPAT_TESTS)
 
 install: $(READY)
 
 $(READY): pyproject.toml
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv
-	$(BIN)/python -m pip install --quiet --editable ".[dev]"
+	$(BIN)/python -m pip install --editable ".[dev]"
+	touch $@
+
+$(COMPAT)/.installed: pyproject.toml
+	test -x $(COMPAT)/bin/python || $(PYTHON) -m venv $(COMPAT)
+	$(COMPAT)/bin/python -m pip install --editable . "lhotse>=2.0.0a0" torch==2.13.0 pytest pytest-xdist \
+		torchdata transformers
+	! $(COMPAT)/bin/python -m pip show --quiet torchaudio
 	touch $@

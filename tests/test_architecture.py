@@ -1,0 +1,54 @@
+"""Imports run one way, and importing the packages loads no model library."""
+
+import ast
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[1]
+LAYERS = [
+    "errors",
+    "files configs extras",
+    "audio fields tokens pt_lists text corpora models",
+    "extractors alignment datasets analysis",
+    "extraction exchange training",
+    "cli __init__",
+    "__main__",
+]
+LAYER_OF = {name: number for number, names in enumerate(LAYERS) for name in names.split()}
+LAZY = "snac whisper numba transformers tokenizers s3tokenizer pyarrow matplotlib distributed"
+
+
+def imports(path):
+    for node in ast.walk(ast.parse(path.read_text())):
+        if isinstance(node, ast.Import):
+            yield from (alias.name.split(".") for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            yield from ([*node.module.split("."), alias.name] for alias in node.names)
+
+
+def test_each_layer_imports_only_from_those_above_it():
+    wrong = []
+    for path in (ROOT / "lhotse_ext").rglob("*.py"):
+        own = path.relative_to(ROOT / "lhotse_ext").parts[0].removesuffix(".py")
+        used = {name[1] for name in imports(path) if name[0] == "lhotse_ext"} - {own}
+        wrong += [f"{path} imports {name}" for name in used if LAYER_OF[name] >= LAYER_OF[own]]
+    assert not wrong
+
+
+@pytest.mark.parametrize(("folder", "package"), [("samplers", "lhotse_ext"), ("lhotse_ext/models", "lhotse")])
+def test_independent_parts(folder, package):
+    paths = list((ROOT / folder).rglob("*.py"))
+    assert paths and not [path for path in paths if any(name[0] == package for name in imports(path))]
+
+
+def test_importing_and_help_load_no_model_library():
+    script = (
+        "import sys, lhotse_samplers; from lhotse_ext.cli import main;"
+        "[main([*name.split(), '--help'], standalone_mode=False) for name in ['', *main.commands]];"
+        f"sys.exit(' '.join(set({LAZY.split()}) & set(sys.modules)) or 0)"
+    )
+    outcome = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert outcome.returncode == 0 and "extract" in outcome.stdout, outcome.stderr
