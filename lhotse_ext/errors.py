@@ -1,6 +1,10 @@
 """The two kinds of failure that a user can mend, and the record of one item that was left out."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
+from pathlib import Path
+
+_SHOWN_REJECTIONS = 5
 
 
 class DataError(ValueError):
@@ -22,3 +26,15 @@ class Rejection:
 
     def to_dict(self) -> dict[str, str]:
         return {"id": self.id, "reason": self.reason} | ({"part": self.part} if self.part else {})
+
+
+def describe_rejections(rejected: Sequence[Rejection], listed_in: Path | None = None) -> str:
+    """A count and the first few reasons.
+
+    :param listed_in: the file that has them all, if there is one.
+    """
+    lines = [f"Rejected {len(rejected):,}" + (f", listed in {listed_in}:" if listed_in else ":")]
+    lines += [f"  {each.id}: {each.reason}" for each in rejected[:_SHOWN_REJECTIONS]]
+    if len(rejected) > _SHOWN_REJECTIONS:
+        lines.append(f"  and {len(rejected) - _SHOWN_REJECTIONS:,} more")
+    return "\n".join(lines)

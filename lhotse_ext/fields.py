@@ -17,7 +17,7 @@ from typing import Any
 import h5py
 import numpy as np
 from lhotse.array import Array, TemporalArray, pad_array, seconds_to_frames
-from lhotse.cut import Cut, MixedCut, MonoCut, MultiCut, PaddingCut
+from lhotse.cut import Cut, MixedCut, MixTrack, MonoCut, MultiCut, PaddingCut
 from lhotse.cut.data import DataCut
 from lhotse.utils import fastcopy
 
@@ -103,11 +103,7 @@ def load_field(cut: Cut, name: str, pad_value: float | None = None) -> np.ndarra
     """
     if isinstance(cut, MixedCut):
         return _load_padded(cut, name, pad_value)
-    manifest = (cut.custom or {}).get(name)
-    if not isinstance(manifest, Array | TemporalArray):
-        raise DataError(f"Cut {cut.id!r} has no field {name!r}. Add it with `lhotse-ext extract`.")
-    _check_fresh(cut, name)
-    array, rows = (manifest, ...) if isinstance(manifest, Array) else (manifest.array, _rows(cut, name))
+    array, rows = _locate(cut, name)
     if array.storage_type != _STORAGE_TYPE:
         return cut.load_custom(name)
 
@@ -128,18 +124,49 @@ def load_field(cut: Cut, name: str, pad_value: float | None = None) -> np.ndarra
         ) from error
 
 
-def _load_padded(cut: MixedCut, name: str, pad_value: float | None) -> np.ndarray:
+def check_field(cut: Cut, name: str) -> dict[str, Any]:
+    """Raise what :func:`load_field` would for a missing, stale or moved field, if possible without reading it.
+
+    :return: the field's provenance; empty if it has none.
+    """
+    if isinstance(cut, MixedCut):
+        return check_field(_only_track(cut, name).cut, name)
+    array, _ = _locate(cut, name)
+    if array.storage_type == _STORAGE_TYPE and not Path(array.storage_path).exists():
+        load_field(cut, name)
+    return cut.custom.get(f"{name}_info", {})
+
+
+def close_files() -> None:
+    """Close the files that :func:`load_field` keeps open, so that it sees them as they now are."""
+    _open.cache_clear()
+
+
+def _locate(cut: Cut, name: str) -> tuple[Array, Any]:
+    """The stored array, and the index of the part that ``cut`` spans."""
+    manifest = (cut.custom or {}).get(name)
+    if not isinstance(manifest, Array | TemporalArray):
+        raise DataError(f"Cut {cut.id!r} has no field {name!r}. Add it with `lhotse-ext extract`.")
+    _check_fresh(cut, name)
+    return (manifest, ...) if isinstance(manifest, Array) else (manifest.array, _rows(cut, name))
+
+
+def _only_track(cut: MixedCut, name: str) -> MixTrack:
+    """The track of a padded cut that is not padding."""
     tracks = [track for track in cut.tracks if not isinstance(track.cut, PaddingCut)]
     if len(tracks) != 1 or cut.transforms:
         raise _stale(cut, name, "was mixed with other audio or transformed")
-    array = load_field(tracks[0].cut, name, pad_value)
-    if isinstance(getattr(tracks[0].cut, name), Array):
+    return tracks[0]
+
+
+def _load_padded(cut: MixedCut, name: str, pad_value: float | None) -> np.ndarray:
+    track = _only_track(cut, name)
+    array, manifest = load_field(track.cut, name, pad_value), getattr(track.cut, name)
+    if isinstance(manifest, Array):
         return array
     if pad_value is None:
         pad_value = -1 if array.dtype.kind == "i" else 0
-    return pad_array(
-        array, 0, getattr(tracks[0].cut, name).frame_shift, tracks[0].offset, cut.duration, pad_value
-    )
+    return pad_array(array, 0, manifest.frame_shift, track.offset, cut.duration, pad_value)
 
 
 def _check_fresh(cut: DataCut, name: str) -> None:

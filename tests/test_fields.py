@@ -86,7 +86,7 @@ def test_a_flipped_byte_anywhere_is_named_or_harmless(extracted, tmp_path):
     content, expected = shard.read_bytes(), [load_field(cut, "snac") for cut in extracted]
     in_codes = content.index(expected[3].tobytes()) + 5
     for position in [in_codes, *range(0, len(content), 17)]:
-        fields._open.cache_clear()
+        fields.close_files()
         shard.write_bytes(content[:position] + bytes([content[position] ^ 0x10]) + content[position + 1 :])
         named = []
         for cut, codes in zip(extracted, expected, strict=True):

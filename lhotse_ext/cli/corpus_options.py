@@ -7,9 +7,8 @@ from typing import Any
 
 import click
 
-from lhotse_ext.errors import Rejection
+from lhotse_ext.errors import Rejection, describe_rejections
 
-_SHOWN_REJECTIONS = 5
 _DELIMITER_NAMES = {"tab": "\t", "\\t": "\t", "pipe": "|", "comma": ",", "semicolon": ";"}
 
 
@@ -69,14 +68,6 @@ def corpus_options(command: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def print_rejections(rejected: Sequence[Rejection], listed_in: Path | None = None) -> None:
-    """Print a count and the first few rejections to standard error; nothing if there are none.
-
-    :param listed_in: the file that has them all, if there is one.
-    """
-    if not rejected:
-        return
-    click.echo(f"Rejected {len(rejected):,}" + (f", listed in {listed_in}:" if listed_in else ":"), err=True)
-    for rejection in rejected[:_SHOWN_REJECTIONS]:
-        click.echo(f"  {rejection.id}: {rejection.reason}", err=True)
-    if len(rejected) > _SHOWN_REJECTIONS:
-        click.echo(f"  and {len(rejected) - _SHOWN_REJECTIONS:,} more", err=True)
+    """Print a count and the first few rejections to standard error; nothing if there are none."""
+    if rejected:
+        click.echo(describe_rejections(rejected, listed_in), err=True)

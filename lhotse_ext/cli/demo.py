@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Callable, Mapping
+from functools import partial
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -16,6 +17,7 @@ from torch.nn.utils.rnn import pad_sequence
 from lhotse_ext.audio import read_cut
 from lhotse_ext.cli.corpus_options import corpus_options, print_rejections
 from lhotse_ext.corpora import CorpusOptions, prepare
+from lhotse_ext.corpora.corpus import paired_parts
 from lhotse_ext.errors import DataError
 from lhotse_ext.extraction.api import launch
 from lhotse_ext.extractors import SnacExtractor, SnacExtractorConfig, WhisperExtractor, WhisperExtractorConfig
@@ -72,11 +74,14 @@ def demo(output_dir: Path | None, corpus: Path | None, options: CorpusOptions) -
     click.echo(f"  decoded to {len(audio) / snac.sampling_rate:.2f} s in {output_dir / 'decoded.wav'}")
 
     _heading("4. Stop in the middle of an epoch, and resume")
-    _stop_and_resume(lambda: SingleCutSampler(cuts, max_duration=_limit(cuts), shuffle=True), output_dir)
-    if set(parts) == {"source", "target"}:
-        limits: Any = {f"max_{side}_duration": _limit(parts[side]) for side in parts}
+    _stop_and_resume(partial(SingleCutSampler, cuts, max_duration=_limit(cuts), shuffle=True), output_dir)
+    for source, target in paired_parts(parts)[:1]:
+        limits: Any = {
+            "max_source_duration": _limit(parts[source]),
+            "max_target_duration": _limit(parts[target]),
+        }
         _stop_and_resume(
-            lambda: CutPairsSampler(parts["source"], parts["target"], shuffle=True, **limits), output_dir
+            partial(CutPairsSampler, parts[source], parts[target], shuffle=True, **limits), output_dir
         )
 
     if snac.provenance()["untrained"]:

@@ -1,5 +1,6 @@
 """What reading a corpus gives."""
 
+from collections.abc import Collection
 from dataclasses import dataclass, field
 
 from lhotse import CutSet
@@ -24,3 +25,9 @@ class Corpus:
 def part_name(*names: str) -> str:
     """Join a split and a side, either of which may be empty."""
     return "_".join(filter(None, names))
+
+
+def paired_parts(parts: Collection[str]) -> list[tuple[str, str]]:
+    """The names of the parts that are the two sides of the same pairs, source first."""
+    splits = [part.removesuffix("source") for part in parts if part == "source" or part.endswith("_source")]
+    return [(f"{split}source", f"{split}target") for split in splits if f"{split}target" in parts]

@@ -3,11 +3,14 @@
 import gzip
 import json
 import re
+import tarfile
 import zlib
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Literal
 
 from lhotse import CutSet, SupervisionSegment
+from lhotse.cut import Cut
 
 from lhotse_ext.errors import DataError
 
@@ -54,6 +57,20 @@ def open_cuts(path: Path) -> CutSet:
     if not isinstance(cuts, CutSet):
         raise DataError(f"{path} holds no cuts. Write the file again.")
     return cuts
+
+
+def checked_cuts(cuts: CutSet) -> Iterator[Cut]:
+    """Iterate over ``cuts``. A lazy manifest is parsed only now, so it may still prove damaged."""
+    count = 0
+    try:
+        for cut in cuts:
+            yield cut
+            count += 1
+    except (*MALFORMED, OSError, EOFError, zlib.error, tarfile.TarError) as error:
+        origin = getattr(cuts.data, "path", "The input")
+        raise DataError(
+            f"{origin}: cut {count + 1} is damaged ({error!r}). Write the manifest again."
+        ) from error
 
 
 def open_shar(folder: Path) -> CutSet:

@@ -1,15 +1,11 @@
 """``prepare``: a corpus becomes cut manifests on disk."""
 
-import zlib
-from collections.abc import Iterator
+from collections.abc import Iterable
 from pathlib import Path
-from typing import Any
-
-from lhotse import CutSet
 
 from lhotse_ext.corpora.corpus import Corpus, part_name
 from lhotse_ext.corpora.layout import Source, find_sources
-from lhotse_ext.corpora.manifests import MALFORMED
+from lhotse_ext.corpora.manifests import checked_cuts
 from lhotse_ext.corpora.options import CorpusOptions
 from lhotse_ext.corpora.reading import read_sources
 from lhotse_ext.errors import ConfigError, DataError
@@ -38,21 +34,12 @@ def prepare(corpus: str | Path, output_dir: str | Path, *, options: CorpusOption
     sources = find_sources(path)
     _check_call(sources, output_dir)
     result = read_sources(path, sources, options or CorpusOptions())
-    manifests = {manifest_path(output_dir, part): cuts for part, cuts in result.parts.items()}
-    if others := sorted(
-        {*output_dir.glob("cuts.jsonl.gz"), *output_dir.glob("cuts_*.jsonl.gz")} - set(manifests)
-    ):
-        raise ConfigError(
-            f"{output_dir} holds {', '.join(other.name for other in others)}, which this corpus would not "
-            "replace, so old and new cuts would be mixed. Remove them, or choose another output folder."
-        )
+    refuse_other_manifests(output_dir, result.parts)
     try:
         output_dir.mkdir(parents=True, exist_ok=True)
-        for manifest, cuts in manifests.items():
-            write_jsonl(manifest, _as_rows(cuts, path))
-        write_jsonl(
-            output_dir / "rejected.jsonl", ({"id": r.id, "reason": r.reason} for r in result.rejected)
-        )
+        for part, cuts in result.parts.items():
+            write_jsonl(manifest_path(output_dir, part), (cut.to_dict() for cut in checked_cuts(cuts)))
+        write_jsonl(output_dir / "rejected.jsonl", (each.to_dict() for each in result.rejected))
     except OSError as error:
         raise DataError(
             f"Cannot write to {output_dir}: {error.strerror}. Free some space, or choose another folder."
@@ -61,8 +48,18 @@ def prepare(corpus: str | Path, output_dir: str | Path, *, options: CorpusOption
 
 
 def manifest_path(output_dir: Path, part: str) -> Path:
-    """Where :func:`prepare` writes a part."""
+    """Where a part of a corpus is written."""
     return output_dir / f"{part_name('cuts', part)}.jsonl.gz"
+
+
+def refuse_other_manifests(output_dir: Path, parts: Iterable[str]) -> None:
+    """A folder's manifests are read as one corpus, so none may be left over from another."""
+    present = {*output_dir.glob("cuts.jsonl.gz"), *output_dir.glob("cuts_*.jsonl.gz")}
+    if others := sorted(present - {manifest_path(output_dir, part) for part in parts}):
+        raise ConfigError(
+            f"{output_dir} holds {', '.join(other.name for other in others)}, which this corpus would not "
+            "replace, so old and new cuts would be mixed. Remove them, or choose another output folder."
+        )
 
 
 def _check_call(sources: list[Source], output_dir: Path) -> None:
@@ -76,16 +73,3 @@ def _check_call(sources: list[Source], output_dir: Path) -> None:
                 f"{source.path} would be both read and written. Choose another output folder, or to "
                 "prepare the corpus afresh, remove that file."
             )
-
-
-def _as_rows(cuts: CutSet, origin: Path) -> Iterator[dict[str, Any]]:
-    """The cuts as JSON objects. A lazy manifest is parsed only now, so it may still prove damaged."""
-    count = 0
-    try:
-        for cut in cuts:
-            yield cut.to_dict()
-            count += 1
-    except (*MALFORMED, OSError, EOFError, zlib.error) as error:
-        raise DataError(
-            f"{origin}: cut {count + 1} is damaged ({error!r}). Write the manifest again."
-        ) from None

@@ -5,11 +5,12 @@ import json
 import logging
 import shutil
 import time
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from lhotse_ext.corpora.writing import manifest_path, refuse_other_manifests
 from lhotse_ext.errors import ConfigError, DataError
 from lhotse_ext.fields import FORMAT, check_format
 from lhotse_ext.files import replacing
@@ -37,9 +38,6 @@ class Job:
         digest = hashlib.sha256(json.dumps(_decisive(self.fields[field]), sort_keys=True).encode())
         return self.folder / "shards" / f"{field}-{digest.hexdigest()[:8]}"
 
-    def manifest(self, part: str) -> Path:
-        return self.folder / (f"cuts_{part}.jsonl.gz" if part else "cuts.jsonl.gz")
-
     def rendered_audio(self, key: str) -> Path:
         """Where the audio of a mixed or padded cut is written."""
         return self.folder / "mixes" / key[:2] / f"{key}.wav"
@@ -58,8 +56,9 @@ class Job:
                 continue
 
 
-def open_job(folder: Path, fields: Mapping[str, Provenance], parts: Iterable[str], overwrite: bool) -> Job:
+def open_job(folder: Path, fields: Mapping[str, Provenance], parts: Collection[str], overwrite: bool) -> Job:
     """Begin or continue the job in ``folder``, adding ``fields`` to those that it has."""
+    refuse_other_manifests(folder, parts)
     path = folder / "job.json"
     existing = _read_fields(path) if path.exists() else {}
     for name, provenance in fields.items():
@@ -72,7 +71,7 @@ def open_job(folder: Path, fields: Mapping[str, Provenance], parts: Iterable[str
     for name in fields:
         job.shard_folder(name).mkdir(parents=True, exist_ok=True)
     if not existing:
-        _keep_copies([*map(job.manifest, parts), folder / "rejected.jsonl"])
+        _keep_copies([*(manifest_path(folder, part) for part in parts), folder / "rejected.jsonl"])
     with replacing(path) as scratch:
         scratch.write_text(json.dumps({"format": FORMAT, "fields": job.fields}, indent=2) + "\n")
     return job

@@ -13,16 +13,15 @@ from lhotse.cut.data import DataCut
 from lhotse.utils import fastcopy
 
 from lhotse_ext import fields
-from lhotse_ext.errors import DataError, Rejection
+from lhotse_ext.corpora.corpus import paired_parts
+from lhotse_ext.corpora.writing import manifest_path
+from lhotse_ext.errors import DataError, Rejection, describe_rejections
 from lhotse_ext.extraction.job import Job
 from lhotse_ext.extraction.keys import audio_key
-from lhotse_ext.extraction.progress import describe_rejections
 from lhotse_ext.extraction.reading import needs_rendering
 from lhotse_ext.extraction.shards import committed
 from lhotse_ext.extraction.worker import Failures
 from lhotse_ext.files import write_jsonl
-
-_PAIR = {"source", "target"}
 
 _log = logging.getLogger(__name__)
 
@@ -72,16 +71,17 @@ def write_manifests(
             counts[part] += 1
             yield cut.to_dict()
 
-    write_jsonl(job.folder / "rejected.jsonl", (each.to_dict() for each in rejected))
+    listing = job.folder / "rejected.jsonl"
+    write_jsonl(listing, (each.to_dict() for each in rejected))
     if not usable:
-        raise DataError(f"No cut could be extracted. {describe_rejections(rejected, job.folder)}")
+        raise DataError(f"No cut could be extracted. {describe_rejections(rejected, listing)}")
     for part in parts:
-        write_jsonl(job.manifest(part), rows(part))
+        write_jsonl(manifest_path(job.folder, part), rows(part))
     for name, count in lacking.items():
         _log.warning(
             "%d cuts lack the field %r, which the others have. Run again with that field too.", count, name
         )
-    return {part: (job.manifest(part), counts[part]) for part in parts}, rejected
+    return {part: (manifest_path(job.folder, part), counts[part]) for part in parts}, rejected
 
 
 def _failed_cuts(
@@ -98,9 +98,9 @@ def _failed_cuts(
             key = audio_key(cut)
             if key in failures and not all(key in stored[name] for name in wanted):
                 failed[part, cut.id] = Rejection(cut.id, failures[key], part or None)
-    if set(parts) == _PAIR:
-        for part, cut_id in list(failed):
-            (other,) = _PAIR - {part}
+    other_side = {part: other for pair in paired_parts(parts) for part, other in (pair, pair[::-1])}
+    for part, cut_id in list(failed):
+        if other := other_side.get(part):
             failed.setdefault((other, cut_id), Rejection(cut_id, f"Its {part} cut was rejected.", other))
     return failed, len(failed) < total
 

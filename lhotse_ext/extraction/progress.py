@@ -6,9 +6,7 @@ from pathlib import Path
 
 from tqdm import tqdm
 
-from lhotse_ext.errors import Rejection
-
-_SHOWN_REJECTIONS = 3
+from lhotse_ext.errors import Rejection, describe_rejections
 
 
 class Progress:
@@ -83,14 +81,8 @@ class Summary:
                 f"Other ranks are still at work. The last to finish writes the manifest in {self.folder}."
             )
         if self.rejected:
-            lines.append(describe_rejections(self.rejected, self.folder))
+            lines.append(describe_rejections(self.rejected, self.folder / "rejected.jsonl"))
         return "\n".join(lines)
-
-
-def describe_rejections(rejected: list[Rejection], folder: Path) -> str:
-    """A count, the first few reasons, and where to find the rest."""
-    first = [f"\n  {each.id}: {each.reason}" for each in rejected[:_SHOWN_REJECTIONS]]
-    return f"Rejected {len(rejected):,}, all listed in {folder / 'rejected.jsonl'}:{''.join(first)}"
 
 
 def _span(seconds: float) -> str:

@@ -12,6 +12,7 @@ from pathlib import Path
 import numpy as np
 from lhotse import CutSet
 
+from lhotse_ext.corpora.manifests import checked_cuts
 from lhotse_ext.errors import DataError, Rejection
 from lhotse_ext.extraction.job import Job, open_job
 from lhotse_ext.extraction.keys import audio_key
@@ -82,7 +83,7 @@ def _durations(parts: Mapping[str, CutSet]) -> np.ndarray:
     durations = array.array("d")
     for part, cuts in parts.items():
         ids = set()
-        for cut in cuts:
+        for cut in checked_cuts(cuts):
             if cut.id in ids:
                 where = f" of the part {part!r}" if part else ""
                 raise DataError(

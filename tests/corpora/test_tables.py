@@ -207,7 +207,7 @@ def test_bad_json_lines(read, column):
 @pytest.mark.parametrize(
     ("content", "message"),
     [
-        ("x1|Hello there\nx2|Again\n", r"Nothing .* is usable:\s+x1: .*tried .*wavs/x1\."),
+        ("x1|Hello there\nx2|Again\n", r"Nothing .* is usable\. Rejected 2:\s+x1: .*tried .*wavs/x1\."),
         ("", "no rows"),
         ("id,text\n", "no rows"),
         (b"PK\x03\x04\x14\0\0\0", "spreadsheet"),

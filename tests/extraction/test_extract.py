@@ -194,6 +194,14 @@ def test_input_that_cannot_be_trusted(cuts, extractors, tmp_path):
     assert not (tmp_path / "out/cuts.jsonl.gz").exists()
 
 
+def test_a_damaged_manifest_is_named_before_any_work(cuts, extractors, tmp_path, encoded):
+    cuts.to_file(tmp_path / "input.jsonl")
+    (tmp_path / "input.jsonl").write_text((tmp_path / "input.jsonl").read_text()[:-20])
+    with pytest.raises(DataError, match=r"input\.jsonl: cut 6 is damaged"):
+        extract(CutSet.from_file(tmp_path / "input.jsonl"), extractors, tmp_path / "out")
+    assert encoded["snac"] == 0
+
+
 def test_wrong_calls(cuts, snac, tmp_path):
     for arguments, options, message in [
         (("cuts.jsonl.gz", {"snac": snac}), {}, "must be a CutSet"),
