@@ -4,23 +4,47 @@ The names in ``__all__`` are the public interface. Importing the package registe
 no model library is loaded until an extractor is first used.
 """
 
+from lhotse_ext.analysis import Finding, Report, analyze
 from lhotse_ext.corpora import Corpus, CorpusOptions, prepare
+from lhotse_ext.datasets.asr import LfrAsrDataset, supervision_segments
+from lhotse_ext.datasets.lfr import low_frame_rate
 from lhotse_ext.errors import ConfigError, DataError
 from lhotse_ext.extraction import extract, relocate
-from lhotse_ext.extractors import SnacExtractor, SnacExtractorConfig, WhisperExtractor, WhisperExtractorConfig
+from lhotse_ext.extractors import (
+    S3Extractor,
+    S3ExtractorConfig,
+    SnacExtractor,
+    SnacExtractorConfig,
+    SpeakerExtractor,
+    SpeakerExtractorConfig,
+    WhisperExtractor,
+    WhisperExtractorConfig,
+)
 from lhotse_ext.fields import load_field
+from lhotse_ext.text import CharacterVocabulary
 
 __all__ = [
+    "CharacterVocabulary",
     "ConfigError",
     "Corpus",
     "CorpusOptions",
     "DataError",
+    "Finding",
+    "LfrAsrDataset",
+    "Report",
+    "S3Extractor",
+    "S3ExtractorConfig",
     "SnacExtractor",
     "SnacExtractorConfig",
+    "SpeakerExtractor",
+    "SpeakerExtractorConfig",
     "WhisperExtractor",
     "WhisperExtractorConfig",
+    "analyze",
     "extract",
     "load_field",
+    "low_frame_rate",
     "prepare",
     "relocate",
+    "supervision_segments",
 ]

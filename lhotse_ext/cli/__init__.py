@@ -6,7 +6,7 @@ from typing import Any
 
 import click
 
-from lhotse_ext.cli import demo, extract, plan, prepare, relocate
+from lhotse_ext.cli import analyze, demo, extract, plan, prepare, relocate
 from lhotse_ext.errors import ConfigError, DataError
 
 
@@ -34,5 +34,5 @@ def main() -> None:
     logging.basicConfig(format="%(levelname)s: %(message)s")
 
 
-for command in (demo.demo, prepare.prepare, extract.extract, plan.plan, relocate.relocate):
+for command in (demo.demo, prepare.prepare, extract.extract, analyze.analyze, plan.plan, relocate.relocate):
     main.add_command(command)

@@ -14,7 +14,9 @@ import torch
 from lhotse import CutSet, Recording
 from torch.nn.utils.rnn import pad_sequence
 
+from lhotse_ext.analysis import analyze
 from lhotse_ext.audio import read_cut
+from lhotse_ext.cli.analyze import print_report
 from lhotse_ext.cli.corpus_options import corpus_options, print_rejections
 from lhotse_ext.corpora import CorpusOptions, prepare
 from lhotse_ext.corpora.corpus import paired_parts
@@ -43,8 +45,8 @@ _UNTRAINED = (
 def demo(output_dir: Path | None, corpus: Path | None, options: CorpusOptions) -> None:
     """Run everything on a small corpus, in about a minute.
 
-    Prepares a question/answer corpus of synthetic speech, extracts Whisper embeddings and SNAC codes, then stops
-    in the middle of an epoch and resumes. OUTPUT_DIR is a folder under demo-output unless given.
+    Prepares a question/answer corpus of synthetic speech, extracts Whisper embeddings and SNAC codes, checks
+    them, then stops in the middle of an epoch and resumes. OUTPUT_DIR is a folder under demo-output unless given.
     """
     output_dir = output_dir or Path("demo-output", corpus.resolve().stem if corpus else "embedded")
 
@@ -73,7 +75,15 @@ def demo(output_dir: Path | None, corpus: Path | None, options: CorpusOptions) -
     soundfile.write(output_dir / "decoded.wav", audio, snac.sampling_rate)
     click.echo(f"  decoded to {len(audio) / snac.sampling_rate:.2f} s in {output_dir / 'decoded.wav'}")
 
-    _heading("4. Stop in the middle of an epoch, and resume")
+    _heading("4. Check that the data is ready to train on")
+    report = analyze(output_dir / "extracted", allow_untrained=True)
+    print_report(report)
+    report.write_html(output_dir / "report.html")
+    click.echo(f"The report with plots and audio is {output_dir / 'report.html'}.")
+    if not report.ready:
+        raise DataError("The data is not ready to train on. The report above says why.")
+
+    _heading("5. Stop in the middle of an epoch, and resume")
     _stop_and_resume(partial(SingleCutSampler, cuts, max_duration=_limit(cuts), shuffle=True), output_dir)
     for source, target in paired_parts(parts)[:1]:
         limits: Any = {

@@ -12,10 +12,18 @@ from lhotse_ext.configs import check_keys, from_mapping, load_yaml
 from lhotse_ext.corpora import CorpusOptions, read_corpus
 from lhotse_ext.errors import ConfigError
 from lhotse_ext.extraction.api import launch
-from lhotse_ext.extractors import ModelExtractor, SnacExtractor, WhisperExtractor
+from lhotse_ext.extractors import (
+    ModelExtractor,
+    S3Extractor,
+    SnacExtractor,
+    SpeakerExtractor,
+    WhisperExtractor,
+)
 from lhotse_ext.extras import require
 
-_EXTRACTORS: dict[str, type[ModelExtractor]] = {each.name: each for each in (WhisperExtractor, SnacExtractor)}
+_EXTRACTORS: dict[str, type[ModelExtractor]] = {
+    each.name: each for each in (WhisperExtractor, SnacExtractor, S3Extractor, SpeakerExtractor)
+}
 _Settings = dict[str, dict[str, Any]]
 
 
@@ -26,6 +34,8 @@ _Settings = dict[str, dict[str, Any]]
     "--whisper", metavar="MODEL", help="Add the field 'whisper': a hub name, a folder or a .pt file."
 )
 @click.option("--snac", metavar="MODEL", help="Add the field 'snac': a hub name or a folder.")
+@click.option("--s3", metavar="MODEL", help="Add the field 's3', Chatterbox's speech tokens.")
+@click.option("--speaker", metavar="MODEL", help="Add the field 'speaker', Chatterbox's speaker embedding.")
 @click.option(
     "-f",
     "--config",
@@ -57,6 +67,8 @@ def extract(
     output_dir: Path,
     whisper: str | None,
     snac: str | None,
+    s3: str | None,
+    speaker: str | None,
     config: Path | None,
     num_jobs: int,
     batch_duration: float | None,
@@ -72,11 +84,13 @@ def extract(
     torchrun or srun, the ranks share the work.
     """
     settings = _read_config(config) if config else {}
-    for field, model in {"whisper": whisper, "snac": snac}.items():
+    for field, model in {"whisper": whisper, "snac": snac, "s3": s3, "speaker": speaker}.items():
         if model is not None:
             settings.setdefault(field, {})["model"] = model
     if not settings:
-        raise click.UsageError("Name at least one field: --whisper MODEL, --snac MODEL or -f CONFIG.yaml.")
+        raise click.UsageError(
+            "Name at least one field: --whisper MODEL, --snac MODEL, another such flag or -f CONFIG.yaml."
+        )
     overrides = {} if device is None else {"device": device}
     extractors = {field: _extractor(field, values | overrides, config) for field, values in settings.items()}
 
