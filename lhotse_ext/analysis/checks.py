@@ -82,9 +82,9 @@ class Check(Enum):
     # Text
     MISSING_TEXT = "warning", "No transcript, though others have one", "Add one, or leave these samples out."
     TEXT_BEYOND_CUT = (
-        "warning",
+        "error",
         "The transcript covers audio outside the cut",
-        "Trim cuts to their supervisions, or trim the transcripts.",
+        "Use cuts.trim_to_supervisions() before extraction, or leave these cuts out.",
     )
 
     # Alignments

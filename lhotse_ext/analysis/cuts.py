@@ -3,7 +3,7 @@
 import math
 from collections.abc import Mapping
 from numbers import Real
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 from lhotse import Features
@@ -16,7 +16,7 @@ from lhotse_ext.errors import DataError
 from lhotse_ext.fields import FORMAT, load_field
 from lhotse_ext.tokens import SNAC_FRAME_RATE
 
-Manifest = Array | TemporalArray | Features
+Manifest: TypeAlias = Array | TemporalArray | Features
 
 _OVERHANG_SECONDS = 0.1  # Corpora round their segments' times.
 

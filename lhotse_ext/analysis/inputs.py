@@ -10,6 +10,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from functools import partial
 from itertools import islice
 from pathlib import Path
+from typing import TypeAlias
 
 from lhotse import CutSet
 from lhotse.cut import Cut
@@ -22,7 +23,7 @@ from lhotse_ext.errors import ConfigError, DataError, Rejection
 from lhotse_ext.fields import close_files
 from lhotse_ext.pt_lists import load_pt_list
 
-Source = CutSet | str | os.PathLike[str]
+Source: TypeAlias = CutSet | str | os.PathLike[str]
 
 _MANIFEST = re.compile(r"cuts(?:_(.+))?\.jsonl(?:\.gz)?")
 _BROKEN_FILE = (*MALFORMED, OSError, EOFError, zlib.error)

@@ -69,7 +69,7 @@ class Report:
         """
         from lhotse_ext.analysis import page
 
-        _write(Path(path), page.render(self.to_dict(), self._sounds, snac and os.fspath(snac)))
+        _write(Path(path), page.render(self.to_dict(), self._sounds, os.fspath(snac) if snac else None))
 
     def __str__(self) -> str:
         return self.to_text()

@@ -46,7 +46,8 @@ class Survey:
 
 def survey(part: Part, ledger: Ledger, quick: bool) -> Survey:
     """:param quick: skip the alignment and cross-field sections."""
-    result, examples, durations = Survey(), [], Distribution(2)
+    result, durations = Survey(), Distribution(2)
+    examples: list[dict[str, Any]] = []
     presence = Presence(part, ledger)
     sections: dict[str, Any] = {"fields": presence, "text": Transcripts()}
     if not quick:

@@ -17,9 +17,10 @@ WRONG_RATE = 1.5
 _LONG_GAP_SECONDS = 3.0
 _LEAST_COVERAGE = 0.2
 _LATEST_SECONDS = 1e12
-_MISTAKEN_RATES = {
-    75: "EnCodec's 75 a second",
+_MISTAKEN_RATES: dict[float, str] = {
     50: "Whisper's 50 a second",
+    75: "EnCodec's 75 a second",
+    7 * SNAC_FRAME_RATE: "tokens",
     100: "100 a second",
     1000: "milliseconds",
 }
@@ -92,8 +93,6 @@ def _rate_detail(end: float, seconds: float, clip: Clip) -> str:
     if clip.cut is not None:
         return detail
     # Speech usually ends a little before its audio does.
-    rates = {**_MISTAKEN_RATES, 7 * SNAC_FRAME_RATE: "tokens"}
-    fitting = [rate for rate in sorted(rates) if 0.8 * rate <= ratio * SNAC_FRAME_RATE <= 1.03 * rate]
-    return detail + (
-        f", as if counted in {' or in '.join(rates[each] for each in fitting)}" if fitting else ""
-    )
+    implied = ratio * SNAC_FRAME_RATE
+    fitting = [name for rate, name in _MISTAKEN_RATES.items() if 0.8 * rate <= implied <= 1.03 * rate]
+    return f"{detail}, as if counted in {' or in '.join(fitting)}" if fitting else detail
