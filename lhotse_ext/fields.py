@@ -109,7 +109,10 @@ def load_field(cut: Cut, name: str, pad_value: float | None = None) -> np.ndarra
 
     path = array.storage_path
     try:
-        return _open(path, os.getpid())[array.storage_key][rows]
+        stored = _open(path, os.getpid())[array.storage_key]
+        if stored.shape != tuple(array.shape):
+            raise OSError(f"its shape is {stored.shape}, but the manifest says {tuple(array.shape)}")
+        return stored[rows]
     except FileNotFoundError as error:
         raise DataError(
             f"Field {name!r} of cut {cut.id!r} is in {path}, which does not exist. If the folder was moved, run "

@@ -98,6 +98,12 @@ def test_a_flipped_byte_anywhere_is_named_or_harmless(extracted, tmp_path):
         assert named == ["clip3"] or position != in_codes
 
 
+def test_a_manifest_that_disagrees_with_its_shard_is_named(extracted):
+    extracted[0].snac.array.shape[0] -= 1
+    with pytest.raises(DataError, match="'clip0' is damaged .its shape is"):
+        load_field(extracted[0], "snac")
+
+
 def test_open_files_are_bounded(cuts, tmp_path):
     before = h5py.h5f.get_obj_count(types=h5py.h5f.OBJ_FILE)
     for i in range(300):
