@@ -1,0 +1,56 @@
+"""Splitting a transcript into the words that get times. Every character but white space stays in some word."""
+
+import re
+import unicodedata
+
+# Thai, Lao, Tibetan, Myanmar, Khmer, kana and Han: scripts that put no space between words.
+_UNSPACED = re.compile(
+    "[\u0e00-\u0fff\u1000-\u109f\u1780-\u17ff\u3005-\u3007\u3040-\u30ff\u31f0-\u31ff\u3400-\u4dbf\u4e00-\u9fff"
+    "\uf900-\ufaff\uff66-\uff9f\U00020000-\U000323af]"
+)
+# Small kana and the length mark only colour the sound before them.
+_DEPENDENT = set("ぁぃぅぇぉゃゅょゎァィゥェォャュョヮー")
+_SPOKEN_SIGNS = set("#%&@§‰°+=×÷±")  # noqa: RUF001
+_LONGEST_SEGMENTED_WORD = 8
+
+
+def is_spoken(character: str) -> bool:
+    """Whether a character stands for sound: letters, their marks, digits, and signs such as ``%`` and ``$``."""
+    category = unicodedata.category(character)
+    return category[0] in "LMN" or category == "Sc" or character in _SPOKEN_SIGNS
+
+
+def split_words(text: str) -> list[str]:
+    """The words of ``text`` as written, in order.
+
+    Punctuation stays with the word that it touches, and joins the word before it when it stands alone. In a
+    script without spaces each character is a word, unless spaces already segment the text into words.
+    """
+    chunks = text.split()
+    segmented = len(chunks) > 1 and all(len(chunk) <= _LONGEST_SEGMENTED_WORD for chunk in chunks)
+    starts: list[int] = []
+    for chunk in re.finditer(r"\S+", text):
+        previous = None  # The chunk's last spoken character.
+        for position, character in enumerate(chunk[0], chunk.start()):
+            if not _can_start_word(character):
+                continue
+            if previous is None:
+                starts.append(chunk.start())
+            elif not segmented and (_UNSPACED.match(character) or _UNSPACED.match(previous)):
+                starts.append(position)
+            previous = character
+    starts = [_with_opening_marks(text, start) if index else 0 for index, start in enumerate(starts)]
+    return [text[start:end].strip() for start, end in zip(starts, [*starts[1:], None], strict=False)]
+
+
+def _can_start_word(character: str) -> bool:
+    return is_spoken(character) and unicodedata.category(character)[0] != "M" and character not in _DEPENDENT
+
+
+def _with_opening_marks(text: str, start: int) -> int:
+    """``start``, moved back over the brackets and quotation marks that open there."""
+    while (before := text[:start].rstrip()) and unicodedata.category(before[-1]) in ("Ps", "Pi"):
+        if len(before) < start and len(before) > 1 and not before[-2].isspace():
+            break  # It touches the word before it, as German's closing quotation mark does.
+        start = len(before) - 1
+    return start

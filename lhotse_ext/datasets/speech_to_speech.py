@@ -1,0 +1,161 @@
+"""Spoken questions as Whisper embeddings, and their answers as text and audio in one sequence."""
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+from lhotse.cut import Cut
+
+from lhotse_ext.audio import read_cut
+from lhotse_ext.datasets import interleaving, spoken
+from lhotse_ext.datasets.batching import CutDataset, pad
+from lhotse_ext.datasets.checks import check_audio, check_duration, check_field, check_length
+from lhotse_ext.errors import ConfigError, DataError
+from lhotse_ext.fields import load_field
+from lhotse_ext.models.text_tokenizer import TextTokenizer
+
+
+class _Pair(NamedTuple):
+    question: np.ndarray  # Embeddings, or the audio to compute them from.
+    text_tokens: list[int]
+    codes: np.ndarray
+    input_ids: list[int]
+
+
+class SpeechToSpeechDataset(CutDataset):
+    """Turns the ``(questions, answers)`` of a ``CutPairsSampler`` into a batch.
+
+    ====================  =======================  =====================================================
+    ``whisper_features``  ``(pairs, time, width)`` float32, padded with 0; ``whisper_lens``
+    ``input_ids``         ``(pairs, longest)``     start of AI, text and audio interleaved, end of AI
+    ``labels``            ``(pairs, longest)``     the same ids, unshifted, with -100 for the padding
+    ``attention_mask``    ``(pairs, longest)``     0 for the padding
+    ``text_tokens``       ``(pairs, tokens)``      the answer's text alone, padded with -1; ``text_lens``
+    ``snac_codes``        ``(pairs, frames, 7)``   its raw codes alone, padded with -1; ``snac_lens``
+    ====================  =======================  =====================================================
+
+    :param tokenizer: a hub name, a ``tokenizer.json`` or its folder, or a tokenizer of transformers. Without one,
+        the answers' stored ``text_tokens`` are used.
+    :param layout: ``"orpheus"``, ``"after_tokenizer"`` for any other language model, or a :class:`TokenLayout`.
+    :param whisper: a ``WhisperExtractor`` that computes the embeddings on the fly. Without one, the questions'
+        field ``whisper`` is read.
+    :param ratio: for answers without word times, this many text tokens alternate with this many frames.
+    :param use_alignments: interleave word by word where an answer has word times.
+    :param remove_repeated_frames: drop each frame whose slot 0 repeats the one before. That loses audio.
+    :param max_question_duration: in seconds. A longer question is named and left out.
+    :param max_length: the most ids in a row. A longer answer is named and left out, never cut short.
+    """
+
+    def __init__(
+        self,
+        tokenizer: Any = None,
+        *,
+        layout: spoken.Layout = "orpheus",
+        whisper: Any = None,
+        ratio: tuple[int, int] = (1, 2),
+        use_alignments: bool = True,
+        remove_repeated_frames: bool = False,
+        max_question_duration: float | None = None,
+        max_length: int | None = None,
+    ) -> None:
+        if np.shape(ratio) != (2,) or not all(isinstance(each, int) and each > 0 for each in ratio):
+            raise ConfigError(
+                f"ratio must be two positive whole numbers, text tokens and frames, not {ratio!r}."
+            )
+        if whisper is not None and not hasattr(whisper, "encode_batch"):
+            raise ConfigError(f"whisper must be a WhisperExtractor, not {whisper!r:.80}.")
+        self.tokenizer = None if tokenizer is None else TextTokenizer(tokenizer)
+        self.layout = spoken.choose_layout(layout, self.tokenizer)
+        self.whisper = whisper
+        self.ratio = ratio
+        self.use_alignments = use_alignments
+        self.remove_repeated_frames = remove_repeated_frames
+        self.max_question_duration = max_question_duration
+        self.max_length = max_length
+
+    def separate(self, ids: Any) -> tuple[list[int], np.ndarray]:
+        """The text ids and the int16 ``(frames, 7)`` codes in a row of ``input_ids``, or in a model's output."""
+        return self.layout.ids_to_text(ids), self.layout.ids_to_codes(ids)
+
+    def with_text_tokens(self, answer: Cut) -> Cut:
+        """A copy of ``answer`` that stores its tokens, so that training and export need no tokenizer.
+
+        Use it after aligning, as ``answers.map(dataset.with_text_tokens)``.
+        """
+        if self.tokenizer is None:
+            raise ConfigError("Storing text tokens needs a tokenizer. Pass one to SpeechToSpeechDataset.")
+        return spoken.with_text_tokens(answer, self.tokenizer)
+
+    def _examples(self, cuts: Any) -> Iterator[tuple[str, tuple[Any, ...]]]:
+        for cut_id, pair in super()._examples(cuts):
+            if len(pair) != 2 or pair[1].id != cut_id:
+                raise ConfigError(
+                    f"Question {cut_id!r} came without its answer. Index this dataset by (questions, answers) "
+                    "with the same ids in the same order, as CutPairsSampler gives them."
+                )
+            yield cut_id, pair
+
+    def _check(self, question: Cut, answer: Cut) -> None:
+        if self.whisper is None:
+            check_field(question, "whisper")
+        else:
+            check_audio(question)
+        check_duration(question.duration, self.max_question_duration)
+        frames, tokens = spoken.count_frames(answer, self.layout), self._text_tokens(answer).ids
+        self.layout.check_text(tokens)
+        for word in self._words(answer):
+            if word.start_frame < -1 or word.end_frame > 1.1 * frames + 1:
+                raise DataError(
+                    f"The word {word.word!r} spans frames {word.start_frame} to {word.end_frame}, but the answer "
+                    f"has {frames}. Run `lhotse-ext align --overwrite`, or set use_alignments to false."
+                )
+        if self.max_length is not None:
+            if self.remove_repeated_frames and len(tokens) + frames * self.layout.slots + 2 > self.max_length:
+                frames = len(interleaving.without_repeats(load_field(answer, "snac"))[0])
+            check_length(len(tokens) + frames * self.layout.slots + 2, self.max_length, "answer")
+
+    def _words(self, answer: Cut) -> list[interleaving.Word]:
+        return spoken.aligned_words(answer) if self.use_alignments else []
+
+    def _text_tokens(self, answer: Cut) -> spoken.TextTokens:
+        tokens = spoken.text_tokens(answer, self.tokenizer)
+        if tokens is None or not tokens.ids:
+            raise DataError(
+                "The answer has no text tokens. It needs a transcript, and the dataset a tokenizer."
+            )
+        return tokens
+
+    def _load(self, question: Cut, answer: Cut) -> _Pair:
+        (tokens, by_word), codes, words = (
+            self._text_tokens(answer),
+            load_field(answer, "snac"),
+            self._words(answer),
+        )
+        if self.remove_repeated_frames:
+            codes, words = interleaving.without_repeats(codes, words)
+        frames = self.layout.codes_to_ids(codes).reshape(codes.shape)
+        if words:
+            if by_word is None or [each for word in by_word for each in word] != tokens:
+                by_word = interleaving.tokens_by_length(tokens, [word.word for word in words])
+            ids = interleaving.by_words(by_word, words, frames)
+        else:
+            ids = interleaving.by_ratio(tokens, frames, self.ratio)
+        if self.whisper is None:
+            heard = load_field(question, "whisper")
+        else:
+            heard = read_cut(question, [self.whisper.sampling_rate])[self.whisper.sampling_rate]
+        return _Pair(heard, tokens, codes, [self.layout.start_of_ai, *ids, self.layout.end_of_ai])
+
+    def _collate(self, items: list[_Pair]) -> dict[str, Any]:
+        questions, tokens, codes, ids = zip(*items, strict=True)
+        if self.whisper is not None:  # In the stored precision, so that both ways give the same batch.
+            questions = self.whisper.encode_batch(questions, self.whisper.sampling_rate, stored=True)
+        if len(widths := {each.shape[1] for each in questions}) > 1:
+            raise DataError(
+                f"The questions' embeddings have widths {sorted(widths)}. Extract all with one model."
+            )
+        batch = spoken.pad_sequences(ids, ids, self.layout)
+        batch["whisper_features"], batch["whisper_lens"] = pad(questions, 0)
+        batch["text_tokens"], batch["text_lens"] = pad(tokens)
+        batch["snac_codes"], batch["snac_lens"] = pad(codes)
+        return batch

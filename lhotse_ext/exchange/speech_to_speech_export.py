@@ -1,0 +1,135 @@
+"""Pairs of cuts as a speech-to-speech ``.pt`` list."""
+
+import io
+import os
+import pickle
+import re
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+
+import torch
+from lhotse.cut import Cut
+
+from lhotse_ext.datasets import spoken
+from lhotse_ext.datasets.checks import transcript
+from lhotse_ext.errors import ConfigError, DataError
+from lhotse_ext.exchange.outcome import Outcome, writing_in
+from lhotse_ext.exchange.speech_to_speech_item import ORIGINAL, Content
+from lhotse_ext.fields import load_field
+from lhotse_ext.files import replacing
+from lhotse_ext.models.text_tokenizer import TextTokenizer
+from lhotse_ext.tokens import ORPHEUS
+
+# Bytes that torch.save adds to a file and to each tensor, with room to spare.
+_FILE_OVERHEAD, _TENSOR_OVERHEAD = 2048, 400
+
+
+def export_speech_to_speech(
+    questions: Iterable[Cut],
+    answers: Iterable[Cut],
+    output: str | os.PathLike[str],
+    *,
+    tokenizer: Any = None,
+    max_bytes: int | None = None,
+) -> Outcome:
+    """Write one dict for each pair, in the questions' order. A pair that cannot be used is named and left out.
+
+    :param questions: cuts with the field ``whisper``.
+    :param answers: cuts with the field ``snac`` and the same ids, in any order.
+    :param output: a ``.pt`` file. Its items are all in memory while it is written.
+    :param tokenizer: makes ``text_tokens`` and each word's ``tokens``. Without one, stored tokens are written.
+    :param max_bytes: split into files of at most this size, ``NAME-00000.pt`` and so on. An item that is larger
+        gets a file of its own.
+    """
+    output = Path(output).expanduser()
+    if output.suffix not in (".pt", ".pth"):
+        raise ConfigError(f"{output} must end in .pt.")
+    pairs = _joined(questions, answers)
+    text_tokenizer = None if tokenizer is None else TextTokenizer(tokenizer)
+    outcome = Outcome()
+
+    def items() -> Iterator[dict[str, Any]]:
+        for question, answer in pairs:
+            with outcome.item(question.id):
+                yield _item(question, answer, text_tokenizer)
+        outcome.require_any()
+
+    # No file takes its name until all are written, so a failure leaves an earlier export whole.
+    with writing_in(output.parent), ExitStack() as finished:
+        for number, part in enumerate(_parts(items(), max_bytes) if max_bytes else [list(items())]):
+            outcome.files.append(output.with_stem(f"{output.stem}-{number:05d}") if max_bytes else output)
+            try:
+                torch.save(part, finished.enter_context(replacing(outcome.files[-1])))
+            except (
+                RuntimeError
+            ) as error:  # How torch reports a full disk, or a folder that it may not write to.
+                raise OSError(str(error).partition("\n")[0]) from error
+    if max_bytes:  # Parts that remain of a longer export would be read as data.
+        is_part = re.compile(rf"{re.escape(output.stem)}-\d{{5}}\{output.suffix}").fullmatch
+        for path in set(output.parent.iterdir()) - set(outcome.files):
+            if is_part(path.name):
+                path.unlink()
+    return outcome
+
+
+def _joined(questions: Iterable[Cut], answers: Iterable[Cut]) -> list[tuple[Cut, Cut]]:
+    sides: dict[str, dict[str, Cut]] = {"question": {}, "answer": {}}
+    for (side, by_id), cuts in zip(sides.items(), (questions, answers), strict=True):
+        for cut in cuts:
+            if cut.id in by_id:
+                raise DataError(f"Two {side}s have the id {cut.id!r}. Give each pair an id of its own.")
+            by_id[cut.id] = cut
+    for side, other in (("question", "answer"), ("answer", "question")):
+        if alone := [cut_id for cut_id in sides[side] if cut_id not in sides[other]]:
+            raise DataError(
+                f"{len(alone):,} {side}(s) have no {other} with the same id, such as {', '.join(alone[:5])}. "
+                "Add those, or filter both sides to the ids that they share."
+            )
+    return [(cut, sides["answer"][cut_id]) for cut_id, cut in sides["question"].items()]
+
+
+def _item(question: Cut, answer: Cut, tokenizer: TextTokenizer | None) -> dict[str, Any]:
+    spoken.count_frames(answer, ORPHEUS)
+    features = torch.from_numpy(load_field(question, "whisper"))
+    tokens, by_word = spoken.text_tokens(answer, tokenizer) or ([], None)
+    words, by_word = spoken.aligned_words(answer), by_word or []
+    content = Content(load_field(answer, "snac"), _text(question), _text(answer), tokens, words, by_word)
+    if ORIGINAL in answer.custom:
+        original = torch.load(io.BytesIO(load_field(answer, ORIGINAL).tobytes()), weights_only=True)
+        form = original["whisper_features"]
+        features = features.to(form.dtype).reshape(*form.shape[:-2], *features.shape)
+        return content.in_place_of(original) | {"whisper_features": features}
+    # Other aligners list pauses as words without text.
+    content.words = [word for word in words if word.word.strip()]
+    content.word_tokens = [each for each, word in zip(by_word, words, strict=False) if word.word.strip()]
+    return {"id": question.id, "whisper_features": features, **content.to_dict()}
+
+
+def _text(cut: Cut) -> str:
+    return transcript(cut) if any((each.text or "").strip() for each in cut.supervisions) else ""
+
+
+def _parts(items: Iterable[dict[str, Any]], max_bytes: int) -> Iterator[list[dict[str, Any]]]:
+    part: list[dict[str, Any]] = []
+    total = _FILE_OVERHEAD
+    for item in items:
+        size = _size(item)
+        if part and total + size > max_bytes:
+            yield part
+            part, total = [], _FILE_OVERHEAD
+        part.append(item)
+        total += size
+    yield part
+
+
+def _size(value: Any) -> int:
+    """At least the bytes that ``value`` takes in a file."""
+    if isinstance(value, torch.Tensor):
+        return value.untyped_storage().nbytes() + _TENSOR_OVERHEAD
+    if isinstance(value, dict):
+        return _size([*value, *value.values()])
+    if isinstance(value, list | tuple):
+        return 16 + sum(map(_size, value))
+    return len(pickle.dumps(value, protocol=2)) + 8

@@ -1,0 +1,135 @@
+"""One dict of a speech-to-speech ``.pt`` list, read into plain values and written from them."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+
+from lhotse_ext.datasets.interleaving import Word
+from lhotse_ext.errors import DataError
+from lhotse_ext.tokens import ORPHEUS
+
+#: The field of an imported answer that holds its dict as it was, without the values of ``whisper_features``.
+ORIGINAL = "pt_item"
+
+
+@dataclass
+class Content:
+    """All that a dict says beside its embeddings, whatever form it has there. What it lacks is empty.
+
+    :ivar codes: raw, int16 ``(frames, 7)``.
+    :ivar word_tokens: one list for each of ``words``, if every word has one.
+    """
+
+    codes: np.ndarray
+    question: str
+    answer: str
+    text_tokens: list[int]
+    words: list[Word]
+    word_tokens: list[list[int]]
+
+    @classmethod
+    def read(cls, item: Mapping[str, Any]) -> "Content":
+        """:raises DataError: a key does not hold what the layout says."""
+        words = [] if item.get("word_alignments") is None else item["word_alignments"]
+        if not isinstance(words, list | tuple):
+            raise _malformed("word_alignments", "a list of dicts", words)
+        timed = [_word(each) for each in words]
+        has_tokens = all(each.get("tokens") is not None for each in words)
+        return cls(
+            _codes(item.get("snac_tokens")),
+            _text(item, "text"),
+            _text(item, "answer"),
+            [] if item.get("text_tokens") is None else _integers(item["text_tokens"], "text_tokens").tolist(),
+            timed,
+            [_integers(each["tokens"], "a word's tokens").tolist() for each in words] if has_tokens else [],
+        )
+
+    def to_dict(self) -> dict[str, Any]:
+        """In the usual form: tensors of int64, and codes with Orpheus's offsets."""
+        words: list[dict[str, Any]] = [word._asdict() for word in self.words]
+        for word, tokens in zip(words, self.word_tokens, strict=False):
+            word["tokens"] = tokens
+        item: dict[str, Any] = {"snac_tokens": torch.from_numpy(ORPHEUS.codes_to_ids(self.codes))}
+        item |= {key: text for key, text in {"text": self.question, "answer": self.answer}.items() if text}
+        if self.text_tokens:
+            item["text_tokens"] = torch.tensor(self.text_tokens)
+        return item | ({"word_alignments": words} if words else {})
+
+    def in_place_of(self, original: Mapping[str, Any]) -> dict[str, Any]:
+        """``original``, with its own forms and extra keys, but for the keys whose content has changed since."""
+        old, new = Content.read(original).to_dict(), self.to_dict()
+        changed = {key for key in old | new if _plain(old.get(key)) != _plain(new.get(key))}
+        unchanged = {key: value for key, value in original.items() if key not in changed}
+        return unchanged | {key: value for key, value in new.items() if key in changed}
+
+
+def read_features(item: Mapping[str, Any]) -> np.ndarray:
+    """``(frames, width)`` in the tensor's own precision. NumPy lacks bfloat16, which float32 holds exactly."""
+    features = item.get("whisper_features")
+    if not (
+        isinstance(features, torch.Tensor)
+        and features.is_floating_point()
+        and features.numel()
+        and features.ndim >= 2
+        and features.shape[:-2] in ((), (1,))
+    ):
+        raise _malformed("whisper_features", "a float tensor of (frames, width)", features)
+    features = features.detach().flatten(0, -2)
+    return (features if features.dtype in (torch.float16, torch.float64) else features.float()).numpy()
+
+
+def _codes(tokens: Any) -> np.ndarray:
+    ids = _integers(tokens, "snac_tokens")
+    if len(ids) and ids.min() >= ORPHEUS.text_size:
+        codes = ORPHEUS.ids_to_codes(ids)
+    elif len(ids) and ids.min() >= 0 and ids.max() < ORPHEUS.codebook_size and not len(ids) % ORPHEUS.slots:
+        codes = ids.astype(np.int16).reshape(-1, ORPHEUS.slots)
+    else:
+        codes = np.empty(0)
+    if not len(codes):
+        found = f"{len(ids)} values from {ids.min()} to {ids.max()}" if len(ids) else "no values"
+        raise DataError(
+            f"snac_tokens must hold {ORPHEUS.slots} values a frame, all raw codes (0 to {ORPHEUS.codebook_size - 1}) "
+            f"or all Orpheus ids (from {ORPHEUS.audio_start}), but has {found}. Mend or remove the item."
+        )
+    return codes
+
+
+def _integers(value: Any, what: str) -> np.ndarray:
+    try:
+        array = np.asarray(_plain(value))
+    except (ValueError, TypeError):  # Ragged lists.
+        raise _malformed(what, "whole numbers", value) from None
+    if not array.ndim or (array.size and array.dtype.kind not in "iu"):
+        raise _malformed(what, "a tensor or list of whole numbers", value)
+    return array.astype(np.int64).ravel()
+
+
+def _text(item: Mapping[str, Any], key: str) -> str:
+    if not isinstance(text := item.get(key), str | None):
+        raise _malformed(key, "text", text)
+    return (text or "").strip()
+
+
+def _word(word: Any) -> Word:
+    fields = word if isinstance(word, dict) else {}
+    text, frames = fields.get("word"), [_plain(fields.get(key)) for key in ("start_frame", "end_frame")]
+    if not isinstance(text, str) or not all(
+        isinstance(each, int | float) and abs(each) < 1e8 for each in frames
+    ):
+        raise _malformed("Each of word_alignments", "a dict of word, start_frame and end_frame", word)
+    return Word(text, *map(round, frames))
+
+
+def _plain(value: Any) -> Any:
+    return value.tolist() if isinstance(value, torch.Tensor) else value
+
+
+def _malformed(what: str, expected: str, value: Any) -> DataError:
+    found = f"{value.dtype} {tuple(value.shape)}" if isinstance(value, torch.Tensor) else f"{value!r:.80}"
+    return DataError(
+        f"{what} must be {expected}, but is {'missing' if value is None else found}. Mend or remove the item."
+    )

@@ -1,0 +1,107 @@
+"""Where in the audio Whisper's decoder looks while it is made to write a given text.
+
+Following "Whisper Has an Internal Word Aligner" (arXiv 2509.09987), the heads are chosen anew for each clip, by
+how concentrated their attention is. That needs no list of alignment heads, so it suits fine-tuned models too.
+"""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from whisper.audio import N_SAMPLES, N_SAMPLES_PER_TOKEN, SAMPLE_RATE, log_mel_spectrogram
+from whisper.tokenizer import LANGUAGES, TO_LANGUAGE_CODE, get_tokenizer
+
+from lhotse_ext.errors import ConfigError
+from lhotse_ext.models.devices import exact_inference
+from lhotse_ext.models.whisper.checkpoint import load_decoder, load_encoder
+
+_HEADS = 10
+_ENGLISH_VOCABULARY = 51864  # Multilingual models have one more token, and one for each language past 99.
+_PROMPT_LENGTH = 4
+
+
+class WhisperAttention:
+    """The whole model on one device.
+
+    :param name: a hub name, a transformers folder or an openai ``.pt`` file.
+    :ivar max_tokens: the longest text that the decoder takes.
+    """
+
+    sampling_rate = SAMPLE_RATE
+    frame_length = N_SAMPLES_PER_TOKEN
+    max_frames = N_SAMPLES // N_SAMPLES_PER_TOKEN
+
+    def __init__(self, name: str, device: torch.device) -> None:
+        self._encoder, self._decoder = load_encoder(name).to(device), load_decoder(name).to(device)
+        self._device = device
+        extra = self._decoder.token_embedding.num_embeddings - _ENGLISH_VOCABULARY
+        if extra not in (0, 1, 2):
+            raise ConfigError(f"{name!r} does not have Whisper's vocabulary. Align with another model.")
+        self._tokenizer = get_tokenizer(extra > 0, num_languages=98 + max(extra, 1))
+        self._codes = list(LANGUAGES)[: self._tokenizer.num_languages] if extra else []
+        self.max_tokens = len(self._decoder.positional_embedding) - _PROMPT_LENGTH
+
+    def language_code(self, language: str | None) -> str | None:
+        """Whisper's code for ``"German"``, ``"de"`` or ``"de-AT"``; None if the model lacks the language."""
+        name = (language or "").strip().lower().replace("_", "-").partition("-")[0]
+        code = TO_LANGUAGE_CODE.get(name, name)
+        return code if code in (self._codes or ["en"]) else None
+
+    def spell(self, text: str) -> list[int]:
+        """The tokens of ``text``, one character at a time. Attention is sharper on these than on word pieces."""
+        return [token for character in text for token in self._tokenizer.encode(character)]
+
+    def attend(self, samples: np.ndarray, tokens: Sequence[int], language: str | None) -> np.ndarray:
+        """``(tokens + 1, frames)``: the attention over the clip while each token, then the end, is written.
+
+        :param samples: float32 mono at 16 kHz, at most 30 s.
+        :param language: a result of :meth:`language_code`. None detects the language.
+        """
+        frames = len(samples) // self.frame_length
+        with exact_inference(self._device):
+            mel = log_mel_spectrogram(
+                torch.tensor(samples), self._encoder.conv1.in_channels, N_SAMPLES - len(samples), self._device
+            )
+            audio = self._encoder(mel[None])
+            prompt = self._prompt(audio, language)
+            ids = torch.tensor([[*prompt, *tokens]], device=self._device)
+            x = self._decoder.token_embedding(ids) + self._decoder.positional_embedding[: ids.shape[1]]
+            best = x.new_empty(0, len(tokens) + 1, frames)
+            for block in self._decoder.blocks:
+                x = x + block.attn(block.attn_ln(x), mask=self._decoder.mask)[0]
+                attention = block.cross_attn
+                query, key, value = (
+                    each[0]
+                    .unflatten(1, (attention.n_head, -1))
+                    .transpose(0, 1)  # (heads, length, head width)
+                    for each in (
+                        attention.query(block.cross_attn_ln(x)),
+                        attention.key(audio),
+                        attention.value(audio),
+                    )
+                )
+                scores = query @ key.mT / query.shape[-1] ** 0.5
+                x = x + attention.out((scores.softmax(-1) @ value).transpose(0, 1).flatten(1))
+                x = x + block.mlp(block.mlp_ln(x))
+                best = _most_concentrated(
+                    torch.cat([best, scores[:, len(prompt) - 1 :, :frames].softmax(-1)])
+                )
+            return best.mean(0).cpu().numpy()
+
+    def _prompt(self, audio: torch.Tensor, language: str | None) -> list[int]:
+        tokenizer = self._tokenizer
+        if not self._codes:
+            return [tokenizer.sot, tokenizer.no_timestamps]
+        first = tokenizer.sot + 1  # The language tokens follow the start token.
+        if language is None:
+            logits = self._decoder(torch.tensor([[tokenizer.sot]], device=self._device), audio)[0, 0]
+            index = int(logits[first : first + len(self._codes)].argmax())
+        else:
+            index = self._codes.index(language)
+        return [tokenizer.sot, first + index, tokenizer.transcribe, tokenizer.no_timestamps]
+
+
+def _most_concentrated(heads: torch.Tensor) -> torch.Tensor:
+    """Of ``(heads, tokens, frames)``, those in which each token looks at few frames that are its own."""
+    concentration = heads.norm(dim=1).sum(1) + heads.norm(dim=2).sum(1)
+    return heads[concentration.topk(min(_HEADS, len(heads))).indices]
