@@ -20,15 +20,20 @@ def transcript(cut: Cut) -> str:
     :raises DataError: there is no text, or the cut holds only a part of a supervision's audio.
     """
     spoken = sorted((each for each in cut.supervisions if (each.text or "").strip()), key=lambda s: s.start)
-    if not spoken:
-        raise DataError("The transcript is empty. Add one, or remove the cut.")
     for each in spoken:
         if each.start < -0.1 or each.end > cut.duration + 0.1:
             raise DataError(
                 f"The transcript covers {each.start:g} to {each.end:g} s of a cut that lasts {cut.duration:g} s, "
                 "so some of its words are not heard. Use cuts.trim_to_supervisions(), or remove the cut."
             )
-    return " ".join(each.text.strip() for each in spoken)
+    return check_text(" ".join(each.text.strip() for each in spoken))
+
+
+def check_text(text: object) -> str:
+    """``text``, unless it is missing or blank."""
+    if not isinstance(text, str) or not text.strip():
+        raise DataError("The transcript is empty. Add one, or remove the clip.")
+    return text
 
 
 def check_audio(cut: Cut) -> None:

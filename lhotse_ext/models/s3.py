@@ -57,7 +57,7 @@ class S3Tokenizer:
             raise DataError("The clip is shorter than the 25 ms that S3 needs. Remove it.")
         with exact_inference(self._device):
             mels = [package.log_mel_spectrogram(torch.tensor(clip), device=self._device) for clip in clips]
-            results = [np.empty((-(-mel.shape[1] // _FRAMES_PER_TOKEN), 1), np.int16) for mel in mels]
+            results = [np.empty((count_tokens(len(clip)), 1), np.int16) for clip in clips]
             windows = [
                 each for mel, result in zip(mels, results, strict=True) for each in _windows(mel, result)
             ]
@@ -68,6 +68,10 @@ class S3Tokenizer:
                     _, skipped, target = windows[i]
                     target[:, 0] = row[skipped : skipped + len(target)]
         return results
+
+
+def count_tokens(num_samples: int) -> int:
+    return -(-(num_samples // HOP) // _FRAMES_PER_TOKEN)
 
 
 def new_network(width: int, layers: int) -> Any:

@@ -24,6 +24,15 @@ A recipe's ``train.py`` is::
 from lhotse_ext.training.config import TrainingConfig
 from lhotse_ext.training.loop import train
 from lhotse_ext.training.models import SmallTransformer, TokenModel
-from lhotse_ext.training.scripts import read_cuts, script
+from lhotse_ext.training.scripts import prepare_parts, read_cuts, read_splits, script
 
-__all__ = ["SmallTransformer", "TokenModel", "TrainingConfig", "read_cuts", "script", "train"]
+__all__ = [
+    "SmallTransformer",
+    "TokenModel",
+    "TrainingConfig",
+    "prepare_parts",
+    "read_cuts",
+    "read_splits",
+    "script",
+    "train",
+]

@@ -11,7 +11,9 @@ import click
 from lhotse import CutSet
 
 from lhotse_ext.configs import from_mapping, load_yaml
-from lhotse_ext.errors import ConfigError, DataError
+from lhotse_ext.corpora import prepare
+from lhotse_ext.corpora.writing import manifest_path
+from lhotse_ext.errors import ConfigError, DataError, describe_rejections
 
 Config = TypeVar("Config")
 
@@ -68,10 +70,34 @@ def read_config(config_type: type[Config], path: Path, section: str, overrides: 
     return from_mapping(config_type, values, f"{path} or the command line" if overrides else str(path))
 
 
+def prepare_parts(corpus: Path, folder: Path) -> dict[str, CutSet]:
+    """:func:`lhotse_ext.prepare`, saying what it wrote and what it left out. Gives the cuts by part."""
+    prepared = prepare(corpus, folder)
+    for part, cuts in prepared.parts.items():
+        click.echo(f"Wrote {sum(1 for _ in cuts):,} cuts to {manifest_path(folder, part)}.")
+    if prepared.rejected:
+        click.echo(describe_rejections(prepared.rejected, folder / "rejected.jsonl"))
+    return prepared.parts
+
+
+def read_splits(folder: Path, part: str | None) -> tuple[CutSet, CutSet | None]:
+    """The cuts to train on, and those of the part ``dev`` if there is one.
+
+    :param part: the part to train on. By default ``train``, or the corpus's only one.
+    """
+    part = part or ("train" if manifest_path(folder, "train").exists() else "")
+    dev = manifest_path(folder, "dev")
+    return read_cuts(manifest_path(folder, part)), read_cuts(dev) if dev.exists() else None
+
+
 def read_cuts(path: Path) -> CutSet:
     """The manifest that a recipe's ``prepare.py`` wrote, read lazily."""
     if not path.is_file():
         others = ", ".join(sorted(other.name for other in path.parent.glob("cuts*.jsonl.gz")))
-        remedy = f"Choose one of {others}" if others else "Run prepare.py first, with the same data_dir"
+        remedy = (
+            f"The folder has {others}: choose a part"
+            if others
+            else "Run prepare.py first, with the same data_dir"
+        )
         raise ConfigError(f"{path} does not exist. {remedy}.")
     return CutSet.from_jsonl_lazy(path)

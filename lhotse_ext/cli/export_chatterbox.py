@@ -1,0 +1,54 @@
+"""``lhotse-ext export chatterbox``."""
+
+from pathlib import Path
+from typing import Any
+
+import click
+
+from lhotse_ext.corpora import read_corpus
+from lhotse_ext.errors import describe_rejections
+from lhotse_ext.exchange.chatterbox import export_chatterbox
+
+
+@click.command()
+@click.argument("cuts", type=click.Path(exists=True, path_type=Path))
+@click.argument("output", type=click.Path(file_okay=False, path_type=Path))
+@click.option(
+    "--tokenizer",
+    metavar="MODEL",
+    default="ResembleAI/chatterbox",
+    show_default=True,
+    help="The text tokenizer: a hub name, a folder or a tokenizer.json.",
+)
+@click.option(
+    "--turbo/--standard",
+    default=None,
+    help="Whose text clean-up and tokens to use.  [default: standard if the tokenizer has [SPACE]]",
+)
+@click.option(
+    "--prompt",
+    type=click.Choice(["self", "other"]),
+    default="self",
+    show_default=True,
+    help="Take the voice from the clip itself, or from another clip of its speaker.",
+)
+@click.option(
+    "--prompt-duration", type=click.FloatRange(0.1, 30), metavar="SECONDS", default=3.0, show_default=True
+)
+@click.option("--max-text-tokens", type=click.IntRange(1), default=2048, help="Leave out clips with more.")
+@click.option("--max-speech-tokens", type=click.IntRange(1), default=4096, help="Leave out clips with more.")
+@click.option("--s3", metavar="MODEL", help="The S3 model for the prompts, if it has moved since extraction.")
+def chatterbox(cuts: Path, output: Path, prompt: str, **options: Any) -> None:
+    """Write one .pt file for each clip, for fine-tuning Chatterbox.
+
+    CUTS is a manifest or folder from `extract --s3 MODEL --speaker MODEL`. Run it again to write only the files
+    that are missing or out of date.
+    """
+    parts = read_corpus(cuts).parts
+    if len(parts) > 1:
+        raise click.UsageError(f"{cuts} has the parts {', '.join(parts)}. Give the manifest of one.")
+    (clips,) = parts.values()
+    result = export_chatterbox(clips, output, prompt_cuts=clips if prompt == "other" else None, **options)
+    click.echo(f"Wrote {result.written:,} file(s) to {output}; {result.kept:,} were there already.")
+    if result.rejected:
+        click.echo(describe_rejections(result.rejected, output / "rejected.jsonl"))

@@ -1,0 +1,151 @@
+"""Batches for a model that speaks a text in the voice of a prompt, as Chatterbox's T3 does."""
+
+import math
+import os
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+import torch
+from lhotse.cut import Cut
+from lhotse.cut.data import DataCut
+
+from lhotse_ext.datasets.batching import CutDataset, pad
+from lhotse_ext.datasets.checks import check_length, transcript
+from lhotse_ext.datasets.voice_prompts import SpeakerClips
+from lhotse_ext.errors import ConfigError, DataError
+from lhotse_ext.fields import check_field, load_field
+from lhotse_ext.text import chatterbox_text
+from lhotse_ext.tokens import TokenLayout
+
+_SPACE = "[SPACE]"
+
+
+class VoiceCloningDataset(CutDataset):
+    """Text, speech and a voice to imitate, from cuts with the fields ``speaker`` and ``s3`` or ``snac``.
+
+    A batch has ``speaker_emb``, float32 ``(batch, 256)``, and three int64 ``(batch, tokens)`` padded with -1:
+
+    - ``text_tokens`` and ``text_token_lens``: the cleaned transcript; for Turbo with its end token;
+    - ``speech_tokens`` and ``speech_token_lens``: the clip's codes, then the stop token;
+    - ``prompt_tokens`` and ``prompt_token_lens``: the codes of the first ``prompt_duration`` seconds. They are
+      the field ``<codec>_prompt`` where that holds those seconds encoded alone, and else the clip's first codes.
+
+    S3's codes end at 6560, 6561 is kept for a start token, and 6562 is the stop token. SNAC's are flattened, each
+    slot with a range of its own, and followed by the same two: the stop token is 28673 at 24 kHz.
+
+    :param tokenizer: a hub name, a folder or a ``tokenizer.json``.
+    :param turbo: Turbo's clean-up and end token. By default for any tokenizer that has no ``[SPACE]`` token.
+    :param codec: the field that holds the codes.
+    :param prompt_cuts: take the prompt and the speaker embedding from another clip of the same speaker among
+        these, so that they do not give the target away. They are kept in memory. The choice follows from
+        ``seed``, :meth:`set_epoch` and the cut's id.
+    :param max_text_tokens: refuse a clip with more, as for ``max_speech_tokens``. The defaults are Chatterbox's.
+    """
+
+    def __init__(
+        self,
+        tokenizer: str | os.PathLike[str] = "ResembleAI/chatterbox",
+        *,
+        turbo: bool | None = None,
+        codec: str = "s3",
+        prompt_duration: float = 3.0,
+        prompt_cuts: Iterable[Cut] | None = None,
+        max_text_tokens: int | None = 2048,
+        max_speech_tokens: int | None = 4096,
+        seed: int = 0,
+    ) -> None:
+        from lhotse_ext.models.tokenizer_files import load_tokenizer
+
+        if not 0 < prompt_duration < math.inf:
+            raise ConfigError(f"prompt_duration must be above 0 seconds, not {prompt_duration}.")
+        self._tokenizer, self._end_of_text = load_tokenizer(os.fspath(tokenizer))
+        has_space = self._tokenizer.token_to_id(_SPACE) is not None
+        self.turbo = not has_space if turbo is None else turbo
+        if self._end_of_text is None if self.turbo else not has_space:
+            kind, token = ("Turbo", "an end-of-text token") if self.turbo else ("The standard model", _SPACE)
+            raise ConfigError(f"{kind} needs a tokenizer with {token}, which {os.fspath(tokenizer)!r} lacks.")
+        self._codec, self._prompt_duration, self._seed = codec, prompt_duration, seed
+        self._max_text_tokens, self._max_speech_tokens = max_text_tokens, max_speech_tokens
+        self._others = None if prompt_cuts is None else SpeakerClips(filter(self._has_voice, prompt_cuts))
+
+    @property
+    def text_vocab_size(self) -> int:
+        """One more than the highest text token."""
+        return max(self._tokenizer.get_vocab().values()) + 1
+
+    def stop_token(self, cut: Cut) -> int:
+        """The highest speech token for the codes that ``cut`` carries."""
+        layout = self._layout(cut)
+        return layout.slots * layout.codebook_size + 1
+
+    def _check(self, cut: Cut) -> None:
+        check_length(len(self._text_tokens(cut)), self._max_text_tokens, "text")
+        slots, stored = self._layout(cut).slots, cut.custom[self._codec]
+        count = round(cut.duration / stored.frame_shift) * slots + 1
+        check_length(count, self._max_speech_tokens, "speech")
+        check_field(self._voice(cut), "speaker")
+
+    def _load(self, cut: Cut) -> dict[str, Any]:
+        voice = self._voice(cut)
+        return {
+            "speaker": load_field(voice, "speaker"),
+            "text": self._text_tokens(cut),
+            "speech": self._speech_tokens(cut),
+            "prompt": self._prompt_tokens(voice),
+        }
+
+    def _collate(self, items: list[dict[str, Any]]) -> dict[str, Any]:
+        batch = {"speaker_emb": torch.from_numpy(np.stack([item["speaker"] for item in items]))}
+        for name in ("text", "speech", "prompt"):
+            batch[f"{name}_tokens"], batch[f"{name}_token_lens"] = pad([item[name] for item in items])
+        return batch
+
+    def _voice(self, cut: Cut) -> Cut:
+        """The clip that gives the prompt and the speaker embedding."""
+        if self._others is None:
+            return cut
+        return self._others.other_than(cut, int(self._generator(self._seed, cut.id).integers(1 << 32)))
+
+    def _speech_tokens(self, cut: Cut) -> np.ndarray:
+        return np.append(self._flatten(cut, load_field(cut, self._codec)), self.stop_token(cut))
+
+    def _flatten(self, cut: Cut, codes: np.ndarray) -> np.ndarray:
+        layout = self._layout(cut)
+        return layout.codes_to_ids(codes) - layout.audio_start
+
+    def _text_tokens(self, cut: Cut) -> list[int]:
+        text = chatterbox_text(transcript(cut), turbo=self.turbo)
+        ids = self._tokenizer.encode(text if self.turbo else text.replace(" ", _SPACE)).ids
+        return [*ids, self._end_of_text] if self.turbo else ids
+
+    def _layout(self, cut: Cut) -> TokenLayout:
+        info = check_field(cut, self._codec)
+        if not isinstance(cut, DataCut):
+            raise DataError("The cut is padded, and padding has no codes. Leave the padding to the dataset.")
+        if "codebook_size" not in info or info["frame_shift"] is None:
+            raise DataError(
+                f"Field {self._codec!r} does not hold the clip's S3 or SNAC codes. Extract those."
+            )
+        return TokenLayout.after(1, cut.custom[self._codec].shape[1], info["codebook_size"])
+
+    def _has_voice(self, cut: Cut) -> bool:
+        """One that has none is reported when it is a target itself."""
+        try:
+            self._layout(cut)
+            check_field(cut, "speaker")
+        except DataError:
+            return False
+        return True
+
+    def _prompt_tokens(self, cut: Cut) -> np.ndarray:
+        name, codes = f"{self._codec}_prompt", cut.custom[self._codec]
+        info = cut.custom.get(f"{name}_info", {})
+        wanted = (self._prompt_duration, cut.custom[f"{self._codec}_info"]["weights"])
+        truncated = abs(cut.duration - codes.duration) > 1e-3
+        stored = (info.get("prompt_duration"), info.get("weights")) == wanted and not truncated
+        return self._flatten(cut, load_field(cut, name) if stored else self._unstored_prompt(cut))
+
+    def _unstored_prompt(self, cut: Cut) -> np.ndarray:
+        frame_shift = cut.custom[f"{self._codec}_info"]["frame_shift"]
+        return load_field(cut, self._codec)[: math.ceil(round(self._prompt_duration / frame_shift, 6))]

@@ -1,0 +1,63 @@
+"""The token ids that Whisper is fine-tuned on."""
+
+import re
+
+from lhotse_ext.errors import ConfigError, DataError
+from lhotse_ext.models.sources import ModelSource
+
+_ENGLISH_ONLY_END = 50256  # GPT-2's vocabulary. The multilingual one is a token longer.
+
+
+class WhisperLabels:
+    """Language, task, no-timestamps, text, end. The model itself puts the start token in front.
+
+    English-only models have no language or task token.
+    """
+
+    def __init__(self, source: ModelSource, language: str | None, task: str) -> None:
+        from whisper.tokenizer import LANGUAGES, TO_LANGUAGE_CODE
+
+        from lhotse_ext.models.tokenizer_files import load_tokenizer
+
+        self._tokenizer = load_tokenizer(source.name).tokenizer
+        tokens = ("startoftranscript", "endoftext", "notimestamps")
+        self._start, self._end, self._no_timestamps = ids = [self._id(token) for token in tokens]
+        if None in ids:
+            raise source.error("its tokenizer is not Whisper's")
+        self.multilingual = self._end != _ENGLISH_ONLY_END
+        codes = {code: code for code in LANGUAGES} | TO_LANGUAGE_CODE
+        known = [code for code in LANGUAGES if self._id(code) is not None] if self.multilingual else ["en"]
+        self._codes = {name: code for name, code in codes.items() if code in known}
+
+        if task not in (tasks := ("transcribe", "translate") if self.multilingual else ("transcribe",)):
+            raise ConfigError(f"For {source.name!r}, task must be {' or '.join(tasks)}, not {task!r}.")
+        self._task, self._language = self._id(task), language
+        try:
+            self._prefix(language or "en")
+        except DataError as error:
+            raise ConfigError(str(error)) from None
+
+    def encode(self, text: str, language: str | None) -> list[int]:
+        """:param language: the clip's own, which counts only if none was set for all clips."""
+        ids = self._tokenizer.encode(text, add_special_tokens=False).ids
+        if self._start in ids or self._end in ids:
+            raise DataError("The transcript holds Whisper's start or end token. Leave only the words in it.")
+        return [*self._prefix(self._language or language), self._no_timestamps, *ids, self._end]
+
+    def _prefix(self, language: str | None) -> list[int]:
+        if not language and self.multilingual:
+            raise DataError('The clip has no language. Give it one, or set one for all, as in language="en".')
+        name = str(language or "en").strip().lower()
+        code = self._codes.get(name) or self._codes.get(re.split("[-_]", name)[0])  # As in zh-CN and en_us.
+        if code is None and self.multilingual:
+            raise DataError(
+                f"This model has no language {language!r}. Use a code or name such as de or German."
+            )
+        if code is None:
+            raise DataError(
+                f"This model is English-only. For the language {language!r}, use a multilingual one."
+            )
+        return [self._id(code), self._task] if self.multilingual else []
+
+    def _id(self, token: str) -> int:
+        return self._tokenizer.token_to_id(f"<|{token}|>")

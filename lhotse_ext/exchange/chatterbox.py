@@ -1,0 +1,163 @@
+"""Writing the folder of ``<id>.pt`` files that gokhaneraslan/chatterbox-finetuning trains on."""
+
+import hashlib
+import io
+import json
+import logging
+import os
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+from urllib.parse import quote
+
+import numpy as np
+import torch
+from lhotse import CutSet
+from lhotse.cut import Cut
+from tqdm import tqdm
+
+from lhotse_ext.audio import read_cut
+from lhotse_ext.datasets.voice_cloning import VoiceCloningDataset
+from lhotse_ext.errors import ConfigError, DataError, Rejection, describe_rejections
+from lhotse_ext.extractors.s3 import S3Extractor, S3ExtractorConfig
+from lhotse_ext.fields import load_field
+from lhotse_ext.files import replacing, write_jsonl
+from lhotse_ext.models.mel import SAMPLING_RATE
+from lhotse_ext.models.s3 import count_tokens
+from lhotse_ext.models.sources import read_torch_file
+
+_LONGEST_NAME = 200
+
+_log = logging.getLogger(__name__)
+
+
+@dataclass
+class ChatterboxExport:
+    """How many files were written, how many were finished already, and the cuts that gave none."""
+
+    written: int = 0
+    kept: int = 0
+    rejected: list[Rejection] = field(default_factory=list)
+
+
+def export_chatterbox(
+    cuts: CutSet,
+    output_dir: str | os.PathLike[str],
+    tokenizer: str | os.PathLike[str] = "ResembleAI/chatterbox",
+    *,
+    s3: str | os.PathLike[str] | None = None,
+    **options: Any,
+) -> ChatterboxExport:
+    """Write a dict of ``speech_tokens``, ``speaker_emb``, ``prompt_tokens`` and ``text_tokens`` for each cut.
+
+    A file is written whole or not at all, and kept if it already holds what it should. Unusable cuts are listed in
+    ``rejected.jsonl``. The prompt is the first seconds encoded alone: the field ``s3_prompt`` if it is there,
+    and else computed now.
+
+    :param cuts: with the fields ``s3`` and ``speaker``.
+    :param s3: the model for such prompts, if it is no longer where it was at extraction.
+    :param options: those of :class:`VoiceCloningDataset`, but for ``codec``.
+    :raises DataError: no cut is usable, or ``output_dir`` cannot be written to.
+    """
+    clips, folder, result = _Clips(tokenizer, s3, **options), Path(output_dir), ChatterboxExport()
+    names: set[str] = set()
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        for cut in tqdm(cuts, unit=" clips", disable=None, leave=False):
+            try:
+                if (name := _file_name(cut.id)) in names:
+                    raise DataError("An earlier cut has the same id. Give each its own.")
+                written = clips.write(cut, folder / name)
+            except DataError as error:
+                result.rejected.append(Rejection(cut.id, str(error)))
+                continue
+            names.add(name)
+            result.written, result.kept = result.written + written, result.kept + (not written)
+        write_jsonl(folder / "rejected.jsonl", map(Rejection.to_dict, result.rejected))
+        if clips.turbo and names:  # The trainer compares this with its own tokenizer.
+            with replacing(folder / "preprocess_meta.json") as scratch:
+                scratch.write_text(json.dumps({"tokenizer_len": clips.text_vocab_size}))
+    except OSError as error:
+        raise DataError(
+            f"Cannot write to {folder}: {error.strerror}. Finished files are kept: mend that and run again."
+        ) from error
+    if not names:
+        reasons = describe_rejections(result.rejected) if result.rejected else "There are no cuts."
+        raise DataError(f"Nothing was exported. {reasons}")
+    if others := sorted(path.name for path in folder.glob("*.pt") if path.name not in names):
+        _log.warning(
+            f"{folder} also holds {len(others):,} file(s) that are not of this export, such as {others[0]}. "
+            "The trainer reads those too: remove them if they are out of date."
+        )
+    return result
+
+
+class _Clips(VoiceCloningDataset):
+    """The dataset's examples as files, with every prompt encoded alone, as the trainer's preparation does."""
+
+    def __init__(self, tokenizer: Any, s3: Any, **options: Any) -> None:
+        super().__init__(tokenizer, codec="s3", **options)
+        self._s3 = s3
+        self._extractors: dict[str, tuple[S3Extractor, dict[str, Any]]] = {}
+
+    def write(self, cut: Cut, path: Path) -> bool:
+        """Whether the file had to be written."""
+        self._check(cut)
+        voice = self._voice(cut)
+        content = {
+            "speech_tokens": torch.from_numpy(self._speech_tokens(cut)),
+            "speaker_emb": torch.from_numpy(load_field(voice, "speaker")),
+            "text_tokens": torch.tensor(
+                self._text_tokens(cut), dtype=torch.int64 if self.turbo else torch.int32
+            ),
+        }
+        # Those three pin down the model and the prompt's clip, so its length is all that could still differ.
+        if _holds(path, content, prompt_length=count_tokens(int(self._prompt_duration * SAMPLING_RATE))):
+            return False
+        content["prompt_tokens"] = torch.from_numpy(self._prompt_tokens(voice))
+        with replacing(path) as scratch:
+            scratch.write_bytes(_serialized(content))
+        return True
+
+    def _unstored_prompt(self, cut: Cut) -> np.ndarray:
+        info = cut.custom["s3_info"]
+        model = os.fspath(self._s3 or info["model"])
+        if model not in self._extractors:
+            extractor = S3Extractor(S3ExtractorConfig(model, prompt_duration=self._prompt_duration))
+            try:
+                self._extractors[model] = extractor, extractor.provenance()
+            except ConfigError as error:
+                raise ConfigError(f"The prompts need the S3 model; name it with --s3. {error}") from error
+        extractor, provenance = self._extractors[model]
+        if provenance["weights"] != info["weights"]:
+            raise ConfigError(
+                f"{model!r} is not the model that made cut {cut.id!r}'s codes. Name that with --s3."
+            )
+        return extractor.encode(read_cut(cut, [SAMPLING_RATE])[SAMPLING_RATE], SAMPLING_RATE)
+
+
+def _serialized(content: dict[str, torch.Tensor]) -> bytes:
+    """In memory first, since torch would report a full disk as an error of its own."""
+    buffer = io.BytesIO()
+    torch.save(content, buffer)
+    return buffer.getvalue()
+
+
+def _holds(path: Path, content: dict[str, torch.Tensor], prompt_length: int) -> bool:
+    try:
+        found = read_torch_file(path)
+    except (OSError, ConfigError):  # Missing or damaged, and so to be written.
+        return False
+    if not all(isinstance(found.get(key), torch.Tensor) for key in (*content, "prompt_tokens")):
+        return False
+    same = all(found[key].dtype == value.dtype and found[key].equal(value) for key, value in content.items())
+    return same and found["prompt_tokens"].shape == (prompt_length,)
+
+
+def _file_name(cut_id: str) -> str:
+    """A name of its own for each id, which is never a path or a hidden file."""
+    name = quote(cut_id, safe="")
+    name = f"%2E{name[1:]}" if name.startswith(".") else name
+    if len(name) > _LONGEST_NAME:
+        name = f"{name[:_LONGEST_NAME]}-{hashlib.sha256(name.encode()).hexdigest()[:16]}"
+    return f"{name}.pt"

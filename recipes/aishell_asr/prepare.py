@@ -1,0 +1,26 @@
+from dataclasses import dataclass
+from pathlib import Path
+
+from lhotse_ext.text import CharacterVocabulary
+from lhotse_ext.training import prepare_parts, read_splits, script
+
+
+@dataclass(kw_only=True)
+class Config:
+    corpus: Path
+    data_dir: Path
+    part: str | None = None
+
+
+@script(Config)
+def main(config: Config) -> None:
+    """Write AISHELL-1 as cuts, and the vocabulary of its training split."""
+    prepare_parts(config.corpus, config.data_dir)
+    cuts, _ = read_splits(config.data_dir, config.part)
+    vocabulary = CharacterVocabulary(each.text or "" for cut in cuts for each in cut.supervisions)
+    vocabulary.save(config.data_dir / "vocabulary.json")
+    print(f"Wrote {len(vocabulary.characters):,} characters to {config.data_dir / 'vocabulary.json'}.")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,16 @@
+data_dir: data/whisper_finetuning
+model: openai/whisper-tiny  # a hub name or a transformers folder
+language: en                # null: each clip's own
+task: transcribe
+
+prepare:
+  corpus: download/LJSpeech-1.1
+
+train:
+  output_dir: exp/whisper_finetuning
+  max_cuts: 4               # clips in one rank's batch; each is padded to 30 s
+  freeze_encoder: false
+  epochs: 3
+  learning_rate: 3.0e-5
+  warmup_steps: 0
+  log_every: 1
