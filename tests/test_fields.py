@@ -99,8 +99,8 @@ def test_a_flipped_byte_anywhere_is_named_or_harmless(extracted, tmp_path):
 
 
 def test_a_manifest_that_disagrees_with_its_shard_is_named(extracted):
-    extracted[0].snac.array.shape[0] -= 1
-    with pytest.raises(DataError, match="'clip0' is damaged .its shape is"):
+    extracted[0].snac.array.shape[0] += 1
+    with pytest.raises(DataError, match=r"'clip0' is damaged \(its shape is"):
         load_field(extracted[0], "snac")
 
 
