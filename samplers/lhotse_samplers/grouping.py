@@ -12,18 +12,22 @@ import numpy as np
 
 from lhotse_samplers.budget import Budget, Costs, Measure
 
-# Two batch mates share a window again next epoch with a chance of one in the number of windows,
-# while padding falls with the batches in a window. Pairs need more batches for the same padding.
-_MOST_WINDOWS = {1: 10, 2: 5}
-_BATCHES_PER_WINDOW = {1: 100, 2: 200}
+# Two batch mates share a window again next epoch with a chance of one in the number of windows, while
+# padding falls with the batches in a window. Pairs need more for the same padding. All by number of sides:
+_WINDOWS_WANTED = {1: 10, 2: 5}
+_FEWEST_BATCHES = {1: 100, 2: 200}
+# A window with this many of both pads so little that a larger one would only take longer to sort.
+_AMPLE_BATCHES = {1: 250, 2: 700}
+_AMPLE_ITEMS = {1: 20_000, 2: 40_000}
 
 
 def window_size(items: np.ndarray, measure: Measure, budget: Budget) -> int:
     """How many of a shuffled epoch's ``items`` to group at a time, when the user has not said."""
-    sample = items[:10_000]
-    batches = len(items) * _mean_share(len(sample), budget.costs(sample, measure), budget)
-    windows = min(max(int(batches) // _BATCHES_PER_WINDOW[budget.sides], 2), _MOST_WINDOWS[budget.sides])
-    return -(-len(items) // windows)
+    sides, sample = budget.sides, items[:10_000]
+    batches = int(len(items) * _mean_share(len(sample), budget.costs(sample, measure), budget))
+    wanted = min(batches // _FEWEST_BATCHES[sides], _WINDOWS_WANTED[sides])
+    ample = min(batches // _AMPLE_BATCHES[sides], len(items) // _AMPLE_ITEMS[sides])
+    return -(-len(items) // max(2, wanted, ample))
 
 
 def order_by_length(items: np.ndarray, measure: Measure, budget: Budget, costs: Costs) -> np.ndarray:

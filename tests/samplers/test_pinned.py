@@ -4,9 +4,12 @@ import json
 import zlib
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 from lhotse_samplers import CutPairsSampler, SingleCutSampler
+from lhotse_samplers.budget import Budget
+from lhotse_samplers.grouping import window_size
 from tests.samplers.kit import make_cuts, most, present, run
 
 PINNED = json.loads(Path(__file__).with_name("pinned_version_1.json").read_text())
@@ -38,6 +41,25 @@ def digest(batches):
 
 def test_a_small_plan(tmp_path):
     assert run(make("single", tmp_path, count=20, max_duration=25)) == PINNED["small plan"]
+
+
+@pytest.mark.parametrize(
+    ("sides", "count", "max_cuts", "windows"),
+    [
+        (1, 1000, 100, 2),
+        (1, 3500, 8, 4),
+        (1, 100_000, 8, 10),
+        (1, 1_000_000, 8, 50),
+        (1, 1_000_000, 128, 31),
+        (2, 3500, 4, 4),
+        (2, 100_000, 8, 5),
+        (2, 1_000_000, 8, 25),
+        (2, 1_000_000, 128, 11),
+    ],
+)
+def test_default_windows(sides, count, max_cuts, windows):
+    size = window_size(np.arange(count), None, Budget.from_options({"max_cuts": max_cuts}, sides))
+    assert size == -(-count // windows)
 
 
 @pytest.mark.parametrize("case", CASES)

@@ -1,0 +1,127 @@
+"""Our samplers beside Lhotse's DynamicBucketingSampler: ``python -m benchmarks.sampling``."""
+
+from __future__ import annotations
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple
+
+import click
+
+from benchmarks.sampling.corpus import write_manifest
+
+
+class Entrant(NamedTuple):
+    kind: str
+    paths: list[Path]
+    lhotse: Path | None = None
+
+
+@dataclass
+class Bench:
+    folder: Path
+    cuts: int
+    repeats: int
+
+    def manifest(self, side: str = "source", scale: int = 1, suffix: str = ".jsonl.gz") -> Path:
+        median, seed = {"source": (6, 0), "target": (9, 1)}[side]
+        count = self.cuts * scale
+        return write_manifest(self.folder / f"{side}-{count}{suffix}", count, median, seed)
+
+    def run(self, case: str, kind: str, paths: list[Path], lhotse: Path | None = None) -> dict:
+        """One measurement in a new process, optionally with another Lhotse first on its path."""
+        cache = self.folder / f"cache-{kind}-{paths[0].name}"
+        env = {**os.environ, "LHOTSE_SAMPLERS_CACHE": str(cache)}
+        if lhotse:
+            env["PYTHONPATH"] = str(lhotse)
+        if case == "first_read" and cache.exists():
+            shutil.rmtree(cache)
+        command = [sys.executable, "-m", "benchmarks.sampling.cases", case, kind, *map(str, paths)]
+        return json.loads(subprocess.run(command, env=env, check=True, stdout=subprocess.PIPE).stdout)
+
+    def race(self, case: str, *entrants: Entrant) -> list[dict]:
+        """Each entrant's best run. They take turns, so that a slow spell of the machine hits them all."""
+        rounds = [[self.run(case, *entrant) for entrant in entrants] for _ in range(self.repeats)]
+        return [min(runs, key=lambda result: result["seconds"]) for runs in zip(*rounds, strict=True)]
+
+
+def row(*cells: str) -> None:
+    click.echo("| " + " | ".join(cells) + " |")
+
+
+def table(*heads: str) -> None:
+    click.echo()
+    row(*heads)
+    row(*["---"] * len(heads))
+
+
+def quality(bench: Bench) -> None:
+    table("Batches", "Padding", "Batches over a limit", "Mates that meet again")
+    for name, sides in (("single", ["source"]), ("pairs", ["source", "target"])):
+        for kind in ("ours", "lhotse"):
+            result = bench.run("quality", kind, list(map(bench.manifest, sides)))
+            padding = " / ".join(f"{share:.2%}" for share in result["padding"])
+            row(f"{name}, {kind}", padding, f"{result['broken']:.0%}", f"{result['again']:.1%}")
+
+
+def speed(bench: Bench, lhotse2: Path | None) -> None:
+    table("Speed", "Ours", "Lhotse", "Ratio")
+    names = {
+        "first_read": "index built / manifest read",
+        "epoch": "epoch of one rank of 64",
+        "resume": "resume",
+    }
+    for case, name in names.items():
+        peers = {name: Entrant("lhotse", [bench.manifest()])}
+        if lhotse2 and case == "resume":
+            plain = bench.manifest(suffix=".jsonl")  # Lhotse 2 cannot index gzip
+            peers[f"{name}, Lhotse 2 indexed"] = Entrant("lhotse-indexed", [plain], lhotse2)
+        ours, *results = bench.race(case, Entrant("ours", [bench.manifest()]), *peers.values())
+        for label, peer in zip(peers, results, strict=True):
+            row(label, _timing(ours), _timing(peer), f"{peer['seconds'] / ours['seconds']:.1f}x")
+
+
+def _timing(result: dict) -> str:
+    text = f"{result['seconds']:.3f} s"
+    if "exact" in result:
+        text += f" ({'exact' if result['exact'] else 'NOT exact'}, state of {result['state_bytes']:,} bytes)"
+    return text
+
+
+def scaling(bench: Bench) -> None:
+    table("Scaling", f"{bench.cuts:,} cuts", f"{10 * bench.cuts:,} cuts", "Growth")
+    sizes = [Entrant("ours", [bench.manifest(scale=scale)]) for scale in (1, 10)]
+    for case, name in (("first_read", "index built"), ("epoch", "epoch of one rank of 64")):
+        small, large = (result["seconds"] for result in bench.race(case, *sizes))
+        row(name, f"{small:.3f} s", f"{large:.3f} s", f"{large / small:.1f}x")
+    small, large = (bench.run("memory", *size)["bytes"] for size in sizes)
+    slope = (large - small) / (9 * bench.cuts)
+    row("peak memory", f"{small / 1e6:.1f} MB", f"{large / 1e6:.1f} MB", f"{slope:.0f} bytes a cut")
+
+
+@click.command(help=__doc__)
+@click.option("--cuts", default=200_000, show_default=True, help="Scaling also uses ten times as many.")
+@click.option("--repeats", default=3, show_default=True, help="Each time is the best of this many runs.")
+@click.option("--only", type=click.Choice(["quality", "speed", "scaling"]), help="Print one table.")
+@click.option("--keep", type=Path, help="Keep the manifests in this folder for the next run.")
+@click.option("--lhotse2", type=click.Path(exists=True, path_type=Path), help="A folder that holds Lhotse 2.")
+def main(cuts: int, repeats: int, only: str | None, keep: Path | None, lhotse2: Path | None) -> None:
+    with tempfile.TemporaryDirectory() as scratch:
+        bench = Bench(keep or Path(scratch), cuts, repeats)
+        bench.folder.mkdir(parents=True, exist_ok=True)
+        if only in (None, "quality"):
+            quality(bench)
+        if only in (None, "speed"):
+            speed(bench, lhotse2)
+        if only in (None, "scaling"):
+            scaling(bench)
+
+
+if __name__ == "__main__":
+    main()
