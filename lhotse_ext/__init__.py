@@ -4,11 +4,19 @@ The names in ``__all__`` are the public interface. Importing the package registe
 no model library is loaded until an extractor is first used.
 """
 
+from lhotse_ext.alignment import align
 from lhotse_ext.analysis import Finding, Report, analyze
 from lhotse_ext.corpora import Corpus, CorpusOptions, prepare
 from lhotse_ext.datasets.asr import LfrAsrDataset, supervision_segments
 from lhotse_ext.datasets.lfr import low_frame_rate
+from lhotse_ext.datasets.orpheus import OrpheusDataset
+from lhotse_ext.datasets.speech_to_speech import SpeechToSpeechDataset
+from lhotse_ext.datasets.voice_cloning import VoiceCloningDataset
+from lhotse_ext.datasets.whisper import WhisperFinetuningDataset
 from lhotse_ext.errors import ConfigError, DataError
+from lhotse_ext.exchange.orpheus import export_orpheus
+from lhotse_ext.exchange.speech_to_speech_export import export_speech_to_speech
+from lhotse_ext.exchange.speech_to_speech_import import import_speech_to_speech
 from lhotse_ext.extraction import extract, relocate
 from lhotse_ext.extractors import (
     S3Extractor,
@@ -22,6 +30,7 @@ from lhotse_ext.extractors import (
 )
 from lhotse_ext.fields import load_field
 from lhotse_ext.text import CharacterVocabulary
+from lhotse_ext.tokens import TokenLayout
 
 __all__ = [
     "CharacterVocabulary",
@@ -31,6 +40,7 @@ __all__ = [
     "DataError",
     "Finding",
     "LfrAsrDataset",
+    "OrpheusDataset",
     "Report",
     "S3Extractor",
     "S3ExtractorConfig",
@@ -38,10 +48,18 @@ __all__ = [
     "SnacExtractorConfig",
     "SpeakerExtractor",
     "SpeakerExtractorConfig",
+    "SpeechToSpeechDataset",
+    "TokenLayout",
+    "VoiceCloningDataset",
     "WhisperExtractor",
     "WhisperExtractorConfig",
+    "WhisperFinetuningDataset",
+    "align",
     "analyze",
+    "export_orpheus",
+    "export_speech_to_speech",
     "extract",
+    "import_speech_to_speech",
     "load_field",
     "low_frame_rate",
     "prepare",

@@ -184,7 +184,10 @@ def _check_fresh(cut: DataCut, name: str) -> None:
 def _rows(cut: DataCut, name: str) -> slice:
     """The frames that ``cut`` spans, rounded as Lhotse rounds them."""
     manifest = cut.custom[name]
-    if cut.start < manifest.start - 1e-3 or cut.end > manifest.end + manifest.frame_shift / 2:
+    if (
+        cut.start < manifest.start - 1e-3
+        or cut.start + cut.duration > manifest.end + manifest.frame_shift / 2
+    ):
         raise _stale(cut, name, f"was extended beyond {manifest.start:g}-{manifest.end:g} s")
     first = seconds_to_frames(max(0, cut.start - manifest.start), manifest.frame_shift)
     return slice(first, first + seconds_to_frames(cut.duration, manifest.frame_shift))

@@ -6,7 +6,19 @@ from typing import Any
 
 import click
 
-from lhotse_ext.cli import analyze, demo, extract, plan, prepare, relocate
+from lhotse_ext.cli import (
+    align,
+    analyze,
+    decode,
+    demo,
+    export,
+    export_chatterbox,
+    extract,
+    importing,
+    plan,
+    prepare,
+    relocate,
+)
 from lhotse_ext.errors import ConfigError, DataError
 
 
@@ -34,5 +46,17 @@ def main() -> None:
     logging.basicConfig(format="%(levelname)s: %(message)s")
 
 
-for command in (demo.demo, prepare.prepare, extract.extract, analyze.analyze, plan.plan, relocate.relocate):
+export.export.add_command(export_chatterbox.chatterbox)
+for command in (
+    demo.demo,
+    prepare.prepare,
+    extract.extract,
+    align.align,
+    analyze.analyze,
+    plan.plan,
+    export.export,
+    importing.import_,
+    decode.decode,
+    relocate.relocate,
+):
     main.add_command(command)
