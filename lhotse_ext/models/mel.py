@@ -19,7 +19,8 @@ def mel_power(samples: np.ndarray, bins: int) -> torch.Tensor:
     """Float32 ``(bins, 1 + samples // 160)``, as librosa computes it with reflected edges."""
     signal = torch.from_numpy(np.pad(samples, WINDOW // 2, "reflect"))
     spectrum = torch.fft.rfft(signal.unfold(0, WINDOW, HOP) * torch.hann_window(WINDOW))
-    power = spectrum.real.square().addcmul_(spectrum.imag, spectrum.imag)  # abs() would take a slow root.
+    squares = torch.view_as_real(spectrum).square_().numpy().reshape(-1)  # abs() would take a slow root.
+    power = torch.from_numpy(squares[0::2] + squares[1::2]).view(spectrum.shape)
     return _filters(bins) @ power.T
 
 
@@ -29,7 +30,7 @@ def write_whisper_input(samples: np.ndarray, target: torch.Tensor) -> None:
     The zeros that pad a clip to 30 s all give one value, so only the frames that touch the clip are computed.
     """
     padded = np.pad(samples, (0, min(WINDOW, WHISPER_SAMPLES - len(samples))))
-    mel = mel_power(padded, len(target))[:, :-1].clamp(min=10.0**_SILENCE).log10_()
+    mel = mel_power(padded, len(target))[:, :-1].clamp_(min=10.0**_SILENCE).log10_()
     floor = (mel.max() - _RANGE).clamp(min=_SILENCE)
     torch.div(mel.clamp_(min=floor).add_(4), 4, out=target[:, : mel.shape[1]])
     target[:, mel.shape[1] :] = (floor + 4) / 4

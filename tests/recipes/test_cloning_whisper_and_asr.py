@@ -1,0 +1,80 @@
+"""Each recipe as its README runs it, at a tiny size."""
+
+import json
+from pathlib import Path
+
+import pytest
+import torch
+from transformers import WhisperForConditionalGeneration, WhisperProcessor
+
+from tests.support import write_cuts
+from tests.training.aishell import write_aishell
+
+SMALL = {"width": 32, "layers": 1, "learning_rate": 0.02, "warmup_steps": 2}
+
+
+@pytest.fixture
+def ljspeech(tmp_path):
+    folder = tmp_path / "download/LJSpeech-1.1"
+    cuts = write_cuts(folder / "wavs", [0.6, 0.9, 0.7])
+    (folder / "metadata.csv").write_text(
+        "".join(f"{cut.id}|No. {i}|number {i}\n" for i, cut in enumerate(cuts))
+    )
+    return folder
+
+
+@pytest.fixture
+def check_training(run_script, training_log):
+    """The loss falls, and a run that was stopped in the middle of an epoch takes the same steps."""
+
+    def check(script, **settings):
+        run_script(script, output_dir="whole", **settings)
+        for max_steps in (1, 3):
+            run_script(script, output_dir="parts", max_steps=max_steps, **settings)
+        whole, parts = ([record["loss"] for record in training_log(name)] for name in ("whole", "parts"))
+        assert parts == whole[:3] and sum(whole[-2:]) < sum(whole[:2]) / 2
+        return training_log("whole")
+
+    return check
+
+
+@pytest.mark.parametrize("codec", ["s3", "snac"])
+def test_voice_cloning(run_script, check_training, ljspeech, snac_checkpoint, codec):
+    shared = {"untrained": "true", "codec": codec, "prompt_duration": 0.5}
+    run_script("voice_cloning/prepare", snac=snac_checkpoint(), **shared)
+    check_training("voice_cloning/train", max_duration=1.5, epochs=6, **shared, **SMALL)
+
+
+def test_aishell_asr(run_script, check_training, tmp_path):
+    write_aishell(tmp_path / "download")
+    run_script("aishell_asr/prepare")
+    characters = json.loads(Path("data/aishell_asr/vocabulary.json").read_bytes())["characters"]
+    assert characters == sorted(set("甚至出现交易几乎停滞的A情况"))
+    log = check_training("aishell_asr/train", max_duration=2, epochs=6, **SMALL)
+    assert log[-1]["validation_loss"] < log[0]["loss"]
+    run_script("aishell_asr/train", m=7, n=6, centered=True, max_steps=1, **SMALL)
+
+
+def test_whisper_finetuning(run_script, training_log, ljspeech):
+    """The real whisper-tiny, on one clip and with its encoder frozen, since a step takes seconds."""
+    (ljspeech / "metadata.csv").write_text(f"clip0|Why is\nclip1|{'far too long ' * 200}\n")
+    assert "clip1: The label has 604 tokens" in run_script("whisper_finetuning/prepare")
+    assert "clip1: The label has 604 tokens" in run_script("whisper_finetuning/train", status=1)
+    for epochs in (1, 2):
+        run_script("whisper_finetuning/train", epochs=epochs, freeze_encoder=True, bad_cuts="skip")
+    first, second = training_log("exp/whisper_finetuning")
+    assert second["loss"] < first["loss"]
+
+    saved = WhisperForConditionalGeneration.from_pretrained("exp/whisper_finetuning/model").state_dict()
+    torch.testing.assert_close(saved, torch.load("exp/whisper_finetuning/checkpoint.pt", mmap=True)["model"])
+    assert (
+        WhisperProcessor.from_pretrained("exp/whisper_finetuning/model").feature_extractor.feature_size == 80
+    )
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [({"epoch": 2}, "Did you mean 'epochs'?"), ({"epochs": 0}, "at least 1"), ({}, "Run prepare.py first")],
+)
+def test_wrong_calls_are_explained(run_script, settings, message):
+    assert message in run_script("aishell_asr/train", status=2, **settings)
