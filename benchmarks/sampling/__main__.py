@@ -98,8 +98,10 @@ def scaling(bench: Bench) -> None:
     table("Scaling", f"{bench.cuts:,} cuts", f"{10 * bench.cuts:,} cuts", "Growth")
     sizes = [Entrant("ours", [bench.manifest(scale=scale)]) for scale in (1, 10)]
     for case, name in (("first_read", "index built"), ("epoch", "epoch of one rank of 64")):
-        small, large = (result["seconds"] for result in bench.race(case, *sizes))
-        row(name, f"{small:.3f} s", f"{large:.3f} s", f"{large / small:.1f}x")
+        results = bench.race(case, *sizes)
+        for clock, label in (("seconds", name), ("cpu", f"{name}, CPU time")):
+            small, large = (result[clock] for result in results)
+            row(label, f"{small:.3f} s", f"{large:.3f} s", f"{large / small:.1f}x")
     small, large = (bench.run("memory", *size)["bytes"] for size in sizes)
     slope = (large - small) / (9 * bench.cuts)
     row("peak memory", f"{small / 1e6:.1f} MB", f"{large / 1e6:.1f} MB", f"{slope:.0f} bytes a cut")

@@ -19,6 +19,11 @@ from lhotse_samplers import CutPairsSampler, SingleCutSampler
 LIMITS = (600, 900)
 
 
+def stopwatch():
+    wall, cpu = time.perf_counter(), time.process_time()
+    return lambda: {"seconds": time.perf_counter() - wall, "cpu": time.process_time() - cpu}
+
+
 def make(kind: str, paths: list[str], **options):
     """A shuffling sampler: ``ours``, Lhotse's, or Lhotse's over its own index (2.0 only)."""
     opening = {"indexed": True} if kind == "lhotse-indexed" else {}
@@ -58,19 +63,19 @@ def quality(kind: str, paths: list[str]) -> dict:
 
 def first_read(kind: str, paths: list[str]) -> dict:
     """Building our index in an empty cache, or Lhotse reading every cut once."""
-    start = time.perf_counter()
+    elapsed = stopwatch()
     if kind == "ours":
         make(kind, paths)
     else:
         sum(1 for _ in CutSet.from_file(paths[0]))
-    return {"seconds": time.perf_counter() - start}
+    return elapsed()
 
 
 def epoch(kind: str, paths: list[str]) -> dict:
     """From opening the manifest to the last batch of one rank of 64."""
-    start = time.perf_counter()
+    elapsed = stopwatch()
     steps = sum(1 for _ in make(kind, paths, world_size=64, rank=0))
-    return {"seconds": time.perf_counter() - start, "steps": steps}
+    return {**elapsed(), "steps": steps}
 
 
 def resume(kind: str, paths: list[str]) -> dict:
@@ -85,11 +90,11 @@ def resume(kind: str, paths: list[str]) -> dict:
     expected = list(next(sampler).ids)
     del sampler
 
-    start = time.perf_counter()
+    elapsed = stopwatch()
     resumed = make(kind, paths)
     resumed.load_state_dict(state)
     (batch,) = islice(resumed, 1)
-    return {"seconds": time.perf_counter() - start, "exact": list(batch.ids) == expected, "state_bytes": size}
+    return {**elapsed(), "exact": list(batch.ids) == expected, "state_bytes": size}
 
 
 def memory(kind: str, paths: list[str]) -> dict:
