@@ -1,7 +1,6 @@
 """``analyze``: open a dataset, survey its parts and gather the report."""
 
 import os
-from collections.abc import Iterable
 from contextlib import closing
 from pathlib import Path
 from typing import Any
@@ -53,14 +52,12 @@ def analyze(
             compare_samples(ledger, surveys)
         _check_files(dataset, ledger, thorough=not (quick or dataset.shortened))
         findings = ledger.findings()
+        parts = {name: each.summary for name, each in surveys.items()}
+        halves = {name for name in parts if side_of(name) == "target" and partner_of(name) in parts}
+        samples = sum(parts[name]["samples"] for name in parts.keys() - halves)  # A pair counts once.
+        size = _size(dataset, ledger, samples)
         written = None if outputs is None else cleaning.write(dataset, outputs, ledger, findings)
 
-    parts = {name: each.summary for name, each in surveys.items()}
-    samples = sum(
-        part["samples"]
-        for name, part in parts.items()
-        if side_of(name) != "target" or partner_of(name) not in parts  # A pair is one sample.
-    )
     left_out = [f"every sample after the first {max_samples:,}"] if dataset.shortened else []
     if quick:
         left_out += [
@@ -74,7 +71,7 @@ def analyze(
         fallbacks=[line for each in surveys.values() for line in each.fallbacks],
         left_out=left_out,
         parts=parts,
-        size=_size(dataset, {file for each in surveys.values() for file in each.files}, samples),
+        size=size,
         written=written,
         _sounds={name: each.sounds for name, each in surveys.items()},
     )
@@ -87,18 +84,15 @@ def _check_files(dataset: Dataset, ledger: Ledger, thorough: bool) -> None:
         ledger.flag_part(Check.DAMAGED_FILE, "", detail=f"the checksum of {record} does not match")
 
 
-def _size(dataset: Dataset, array_files: Iterable[str], samples: int) -> dict[str, Any]:
+def _size(dataset: Dataset, ledger: Ledger, samples: int) -> dict[str, Any]:
     """Of the manifests and of the files that hold the arrays, but not of the audio."""
-    paths = {*map(Path, array_files)}
     for path in dataset.files:
-        paths |= {*path.iterdir()} if path.is_dir() else {path}
-    sizes = [path.stat().st_size for path in {each.resolve() for each in paths} if os.path.isfile(path)]  # noqa: PTH113
-    # The files of a shortened run also hold samples that were not counted.
-    stored = (
-        len(dataset.contents) if isinstance(dataset.contents, list) else samples * (not dataset.shortened)
-    )
-    return {
-        "files": len(sizes),
-        "bytes": sum(sizes),
-        "bytes_per_sample": sum(sizes) / stored if stored else None,
-    }
+        ledger.enter_files(path.iterdir() if path.is_dir() else [path])
+    files = total = 0
+    for path in map(Path, filter(os.path.isfile, ledger.files())):
+        files, total = files + 1, total + path.stat().st_size
+    if isinstance(dataset.contents, list):
+        samples = len(dataset.contents)
+    elif dataset.shortened:  # The files also hold samples that were not counted.
+        samples = 0
+    return {"files": files, "bytes": total, "bytes_per_sample": total / samples if samples else None}

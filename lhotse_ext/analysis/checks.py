@@ -6,7 +6,7 @@ from typing import Literal
 Severity = Literal["error", "warning", "note"]
 SEVERITIES: tuple[Severity, ...] = ("error", "warning", "note")
 
-_EXTRACT = "Extract these cuts again into a new folder, or leave them out with --write-clean."
+_EXTRACT = "Extract these samples again into a new folder, or leave them out with --write-clean."
 _ALIGN = "Align these samples again, or remove their alignments."
 _TOKENIZE = "Tokenise the text again, or remove the tokens so that it is tokenised on the fly."
 _ONE_MODEL = "Extract everything with one model and the same settings."
@@ -28,6 +28,7 @@ class Check(Enum):
         "If the folder was moved, run `lhotse-ext relocate FOLDER`. Otherwise run the extraction again.",
     )
     DAMAGED_SHARD = "error", "The stored array is damaged", "Delete that file and run the extraction again."
+    UNREADABLE_FIELD = "error", "The array cannot be read", "Check the file's permissions, or copy it again."
     STALE_FIELD = (
         "error",
         "The audio was changed after extraction",
@@ -80,7 +81,11 @@ class Check(Enum):
     COLLAPSED_CODEBOOK = "warning", "Hardly any codes are in use", "Check the audio and SNAC's weights."
 
     # Text
-    MISSING_TEXT = "warning", "No transcript, though others have one", "Add one, or leave these samples out."
+    MISSING_TEXT = (
+        "warning",
+        "No transcript, though others have one",
+        "Add one. Datasets that need text leave these samples out.",
+    )
     TEXT_BEYOND_CUT = (
         "error",
         "The transcript covers audio outside the cut",
@@ -101,6 +106,7 @@ class Check(Enum):
 
     # Across fields
     TOKENS_AGAINST_TEXT = "warning", "The number of text tokens does not fit the text", _TOKENIZE
+    STALE_TOKENS = "error", "The transcript changed after its tokens were stored", _TOKENIZE
     WORD_TOKENS_AGAINST_TEXT = "warning", "The words' tokens do not add up to the text's", _TOKENIZE
     TEXT_IN_AUDIO_RANGE = (
         "error",
@@ -108,7 +114,7 @@ class Check(Enum):
         "Use the tokenizer that the audio offsets follow, Llama 3's.",
     )
     WORDS_AGAINST_TEXT = "warning", "The aligned words do not fit the transcript", _ALIGN
-    WORDS_PAST_END = "warning", "The last word ends after the audio", _ALIGN
+    WORDS_PAST_END = "error", "The last word ends after the audio", _ALIGN
     FRAMES_AGAINST_DURATION = "error", "The number of frames does not fit the audio's duration", _EXTRACT
     UNMATCHED_ID = "error", "No cut with this id on the other side", "Add it, or use --write-clean."
     DUPLICATE_ID = "error", "An id that occurs earlier too", "Rename these cuts, or use --write-clean."

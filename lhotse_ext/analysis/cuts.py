@@ -11,14 +11,13 @@ from lhotse.array import Array, TemporalArray
 from lhotse.cut import Cut, MixedCut, PaddingCut
 
 from lhotse_ext.analysis.checks import Check
-from lhotse_ext.analysis.clips import WHISPER_FRAME_SHIFT, Clip, Field, Word, as_array, malformed
+from lhotse_ext.analysis.clips import WHISPER_FRAME_SHIFT, Clip, Field, as_array, malformed
+from lhotse_ext.analysis.supervisions import read_supervisions
 from lhotse_ext.errors import DataError
 from lhotse_ext.fields import FORMAT, load_field
 from lhotse_ext.tokens import SNAC_FRAME_RATE
 
 Manifest: TypeAlias = Array | TemporalArray | Features
-
-_OVERHANG_SECONDS = 0.1  # Corpora round their segments' times.
 
 
 def read_clip(cut: Cut) -> Clip:
@@ -33,14 +32,11 @@ def read_clip(cut: Cut) -> Clip:
     clip.duration = float(plain.duration)
     for track in tracks:
         custom = track.custom or {}
-        manifests = {name: each for name, each in custom.items() if isinstance(each, Array | TemporalArray)}
-        for name, manifest in (
-            manifests | ({"features": track.features} if track.has_features else {})
-        ).items():
-            if name not in clip.kinds:
+        for name, manifest in [*custom.items(), ("features", track.features)]:
+            if isinstance(manifest, Manifest) and name not in clip.kinds:
                 info = custom.get(f"{name}_info")
                 _read_field(clip, plain, name, manifest, info if isinstance(info, dict) else {})
-    _read_transcript(clip, plain)
+    read_supervisions(clip, plain)
     return clip
 
 
@@ -52,7 +48,7 @@ def _spoken_tracks(cut: Cut) -> list[Cut]:
 
 def _read_field(clip: Clip, cut: Cut, name: str, manifest: Manifest, info: Mapping[str, Any]) -> None:
     unlabelled = manifest.type if isinstance(manifest, Features) else name * (name in ("whisper", "snac"))
-    kind = clip.kinds[name] = str(info.get("extractor", unlabelled))
+    kind = clip.kinds[name] = str(info.get("extractor") or unlabelled)
     stored = manifest.array if isinstance(manifest, TemporalArray) else manifest
     if stored.storage_path:
         one_file_each = stored.storage_type.endswith("_files")
@@ -71,6 +67,9 @@ def _read_field(clip: Clip, cut: Cut, name: str, manifest: Manifest, info: Mappi
         return
 
     values = as_array(loaded)
+    if not kind and (values is None or values.dtype == np.uint8):  # Bytes that only their writer can judge.
+        del clip.kinds[name]
+        return
     if values is not None and not values.size:
         clip.faults += [(Check.EMPTY_FIELD, name, f"shape {values.shape}")] if kind else []
     elif expected := _unmet_form(kind, values):
@@ -85,12 +84,14 @@ def _read_field(clip: Clip, cut: Cut, name: str, manifest: Manifest, info: Mappi
 
 
 def _reading_fault(name: str, error: Exception, path: object) -> tuple[Check, str, str]:
+    """``load_field`` raises a DataError with a cause for a bad file, and one without for a stale field."""
     cause = error.__cause__ if isinstance(error, DataError) else error
     if cause is None:
         return Check.STALE_FIELD, name, str(error).rpartition("is stale: ")[2].partition(". ")[0]
     if isinstance(cause, FileNotFoundError) or "No such file" in str(cause):
         return Check.MISSING_SHARD, name, str(path)
-    return Check.DAMAGED_SHARD, name, f"{path} ({' '.join(str(cause).split()):.150})"
+    check = Check.DAMAGED_SHARD if isinstance(error, DataError) else Check.UNREADABLE_FIELD
+    return check, name, f"{path} ({' '.join(str(cause).split()):.150})"
 
 
 def _unmet_form(kind: str, values: np.ndarray | None) -> str | None:
@@ -108,36 +109,3 @@ def _usual_shift(kind: str, width: int) -> float | None:
     if kind == "whisper":
         return WHISPER_FRAME_SHIFT
     return 1 / SNAC_FRAME_RATE if (kind, width) == ("snac", 7) else None
-
-
-def _read_transcript(clip: Clip, cut: Cut) -> None:
-    texts = []
-    for each in sorted(cut.supervisions, key=lambda each: each.start):
-        if not isinstance(each.text, str | None):
-            clip.faults.append(malformed("text", each.text, "a string"))
-        elif each.text and each.text.strip():
-            texts.append(each.text.strip())
-        # Lhotse counts a supervision's time from the start of the cut, but its words' from the recording's.
-        items = (each.alignment or {}).get("word") or []
-        try:
-            words = [
-                Word(
-                    item.symbol, float(item.start - cut.start), float(item.start + item.duration - cut.start)
-                )
-                for item in items
-                if item.symbol.strip()  # Some aligners list pauses too.
-            ]
-        except (AttributeError, TypeError):
-            clip.faults.append(malformed("words", items, "AlignmentItems with a text and times"))
-            words = []
-        if each.start < -_OVERHANG_SECONDS or each.end > cut.duration + _OVERHANG_SECONDS:
-            span = f"{each.start:.2f} to {each.end:.2f} s of a {cut.duration:.2f} s cut"
-            clip.faults += [(Check.TEXT_BEYOND_CUT, "text", span)] if each.text else []
-            words = [
-                Word(word.text, max(word.start, 0), min(word.end, cut.duration))
-                for word in words
-                if word.end > 0 and word.start < cut.duration
-            ]
-        clip.words += words
-    clip.text = " ".join(texts)
-    clip.set_text_tokens((cut.custom or {}).get("text_tokens"))

@@ -20,6 +20,7 @@ PRAGMA cache_size = -1024;
 PRAGMA journal_mode = OFF;
 CREATE TABLE clips (row INTEGER PRIMARY KEY, part TEXT, id BLOB);
 CREATE TABLE arrays (row INTEGER, side TEXT, field TEXT, digest BLOB);
+CREATE TABLE files (path BLOB PRIMARY KEY) WITHOUT ROWID;
 CREATE TABLE barred (part TEXT, id BLOB, PRIMARY KEY (part, id)) WITHOUT ROWID;
 """
 
@@ -49,6 +50,15 @@ class Ledger:
         self._database.execute(
             "INSERT INTO arrays VALUES (?, ?, ?, ?)", (place.row, side_of(place.part), field, digest)
         )
+
+    def enter_files(self, paths: Iterable[object]) -> None:
+        """Some kinds of storage have a file for each array."""
+        self._database.executemany(
+            "INSERT OR IGNORE INTO files VALUES (?)", ([_encode(str(each))] for each in paths)
+        )
+
+    def files(self) -> Iterator[str]:
+        return (_decode(path) for (path,) in self._database.execute("SELECT path FROM files"))
 
     def flag(self, check: Check, place: Place, field: str = "", detail: str = "") -> None:
         """Count a sample under a finding, once. The first sample's ``detail`` is kept."""
@@ -131,9 +141,9 @@ class Ledger:
             yield Place(row, part, _decode(clip_id)), rest
 
 
-def _encode(clip_id: str) -> bytes:
-    return clip_id.encode(errors="surrogatepass")  # An id may come from a file name that is not UTF-8.
+def _encode(text: str) -> bytes:
+    return text.encode(errors="surrogatepass")  # An id may come from a file name that is not UTF-8.
 
 
-def _decode(clip_id: bytes) -> str:
-    return clip_id.decode(errors="surrogatepass")
+def _decode(text: bytes) -> str:
+    return text.decode(errors="surrogatepass")

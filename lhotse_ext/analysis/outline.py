@@ -188,12 +188,12 @@ def _across(found: Json | None) -> Lines:
 
 
 def _spread(label: str, found: Json | None, form: str = ",.0f") -> Lines:
-    if found:
+    if found and found["min"] == found["max"]:
+        yield label, f"{found['min']:{form}}"
+    elif found:
         yield (
             label,
-            "  ".join(
-                f"{key} {found[key]:{form}}" for key in ("min", "p5", "median", "mean", "p95", "p99", "max")
-            ),
+            "  ".join(f"{key} {found[key]:{form}}" for key in ("min", "p5", "median", "p95", "max", "mean")),
         )
 
 

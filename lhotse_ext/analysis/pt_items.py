@@ -25,8 +25,9 @@ def parts_of(items: list[dict[str, Any]]) -> list[Part]:
 
 
 def ids_of(items: list[dict[str, Any]]) -> list[str]:
-    """Each item's ``id``, which the layout does not demand, or else its index."""
-    return [str(item["id"] if isinstance(item.get("id"), str | int) else i) for i, item in enumerate(items)]
+    """Each item's ``id``, or else its index. The layout has no ids, so repeated ones are no fault: they go unused."""
+    ids = [str(item["id"] if isinstance(item.get("id"), str | int) else i) for i, item in enumerate(items)]
+    return ids if len(set(ids)) == len(ids) else list(map(str, range(len(items))))
 
 
 def _question(clip_id: str, item: Item) -> Clip:
@@ -40,7 +41,10 @@ def _question(clip_id: str, item: Item) -> Clip:
 def _answer(clip_id: str, item: Item) -> Clip:
     clip = _clip(clip_id, item, "answer")
     if (values := _array(clip, item, _TOKENS, "snac")) is not None:
-        clip.fields[_TOKENS] = Field("snac", values, values.dtype.name, ORPHEUS.slots, 1 / SNAC_FRAME_RATE)
+        info = {"untrained": item.get("untrained") is True}
+        clip.fields[_TOKENS] = Field(
+            "snac", values, values.dtype.name, ORPHEUS.slots, 1 / SNAC_FRAME_RATE, info
+        )
     clip.set_text_tokens(item.get("text_tokens"))
     _read_words(clip, item.get(_WORDS))
     return clip
@@ -96,4 +100,5 @@ def _read_words(clip: Clip, entries: Any) -> None:
 
 
 def _plain(value: Any) -> Any:
-    return value.tolist() if isinstance(value, torch.Tensor) else value
+    readable = isinstance(value, torch.Tensor) and value.layout == torch.strided and not value.is_meta
+    return value.tolist() if readable else value

@@ -35,13 +35,11 @@ class Survey:
     """
     :param summary: the part's entry in the report.
     :param sounds: one for each of the summary's examples.
-    :param files: where the part's arrays are stored.
     """
 
     summary: dict[str, Any] = field(default_factory=dict)
     fallbacks: list[str] = field(default_factory=list)
     sounds: list[Sound] = field(default_factory=list)
-    files: set[str] = field(default_factory=set)
 
 
 def survey(part: Part, ledger: Ledger, quick: bool) -> Survey:
@@ -70,7 +68,7 @@ def survey(part: Part, ledger: Ledger, quick: bool) -> Survey:
                 arrays[key].add(place, clip, each)
             if clip.seconds is not None:
                 durations.add(clip.seconds)
-            result.files.update(clip.files)
+            ledger.enter_files(clip.files)
             if len(examples) < _EXAMPLES:
                 examples.append(_example(clip))
                 result.sounds.append(_sound(clip))

@@ -131,13 +131,27 @@ def test_arrays_that_plain_lhotse_stored(cuts, tmp_path):
     assert report.size["bytes"] == next((tmp_path / "arrays").rglob("*.npy")).stat().st_size
 
 
+def test_lhotses_own_features_are_a_field(cuts, snac, tmp_path):
+    stored = cuts.compute_and_store_features(snac, tmp_path / "codes", storage_type=NumpyFilesWriter)
+    report = analyze(stored)
+    assert report.findings == []
+    assert report.parts[""]["snac"]["features"]["frames"]["total"] == sum(cut.num_frames for cut in stored)
+
+
+def test_cuts_need_no_recordings(drafts, tmp_path):
+    cuts = CutSet.from_cuts(fastcopy(cut, recording=None) for cut in store(drafts, tmp_path))
+    assert analyze(cuts).findings == []
+
+
 def test_changed_cuts(drafts, tmp_path):
     cuts = list(store(drafts, tmp_path))
     cuts[0] = cuts[0].perturb_volume(2, affix_id=False)
     cuts[1] = cuts[1].mix(cuts[5], preserve_id="left")
     cuts[2] = cuts[2].truncate(offset=0.5, duration=1, preserve_id=True)
     cuts[3] = fastcopy(cuts[3], duration=float("nan"))
+    cuts[4].tokenized_text = "What was written before."
     report = found(analyze(CutSet.from_cuts(cuts)))
+    assert report["stale_tokens"] == ("error", ["c4"])
     assert report["stale_field"] == ("error", ["c0", "c1"])
     assert report["text_beyond_cut"] == ("error", ["c2"])
     assert report["malformed_field"] == ("error", ["c3"])

@@ -63,6 +63,7 @@ FAULTS = [
     ("error", "malformed_field", S, lambda x: x.float()),
     ("error", "malformed_field", S, lambda x: x.reshape(-1, 7)),
     ("error", "malformed_field", S, lambda x: [[1], [2, 3]]),
+    ("error", "untrained_weights", "untrained", lambda x: True),
     ("warning", "missing_text", "text", lambda x: " "),
     ("error", "malformed_field", "answer", lambda x: 7),
     ("error", "malformed_field", T, put(2, -1)),
@@ -78,14 +79,14 @@ FAULTS = [
     ("error", "wrong_frame_rate", W, scaled(6.4)),
     ("warning", "low_coverage", W, scaled(1 / 11.71875)),
     ("warning", "overlapping_words", W, word(2, start_frame=9)),
-    ("warning", "words_past_end", W, word(4, end_frame=38)),
+    ("error", "words_past_end", W, word(4, end_frame=38)),
     ("warning", "words_against_text", "answer", lambda x: x + " And so on."),
 ]
 
 
 @pytest.mark.parametrize(("severity", "check", "key", "change"), FAULTS)
 def test_a_planted_fault_is_named_with_its_item(items, analyze_items, severity, check, key, change):
-    items[3][key] = change(items[3][key])
+    items[3][key] = change(items[3].get(key))
     report = analyze_items(items)
     assert found(report) == {check: (severity, ["3"])}
     assert report.ready == (severity != "error")

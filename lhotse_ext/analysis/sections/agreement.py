@@ -92,7 +92,7 @@ class Agreement:
         if (seconds := clip.seconds) and all(map(has_possible_times, clip.words)):
             end = max(word.end for word in clip.words)
             self._ratios["last_word_to_audio"].add(end / seconds)
-            if max(_PAST_END * seconds, seconds + SLACK) < end <= WRONG_RATE * seconds + SLACK:
+            if _PAST_END * seconds + SLACK < end <= WRONG_RATE * seconds + SLACK:
                 self._ledger.flag(Check.WORDS_PAST_END, place, name, f"at {end:.2f} of {seconds:.2f} s")
 
 

@@ -34,7 +34,7 @@ class Presence:
                 2 if field.dtype == "bfloat16" else field.values.itemsize
             )
             if field.info.get("untrained"):
-                self._ledger.flag(Check.UNTRAINED_WEIGHTS, place, name, f"model {field.info.get('model')}")
+                self._ledger.flag(Check.UNTRAINED_WEIGHTS, place, name, str(field.info.get("model") or ""))
         has_tokens = clip.text_tokens is not None
         if clip.text or has_tokens:
             self._with_text.add(place.row)

@@ -1,0 +1,142 @@
+"""``analyze``: its SNAC section against a per-token Python loop, and its peak memory at ten times the data.
+
+python benchmarks/analysis.py
+"""
+
+import argparse
+import json
+import math
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator
+from contextlib import closing
+from itertools import islice
+from pathlib import Path
+
+import numpy as np
+from lhotse import AudioSource, MonoCut, Recording, SupervisionSegment
+from lhotse.supervision import AlignmentItem
+
+from lhotse_ext import fields
+from lhotse_ext.analysis.clips import Clip, Field, Place
+from lhotse_ext.analysis.ledger import Ledger
+from lhotse_ext.analysis.sections.codes import LEVELS, Codes
+from lhotse_ext.files import write_jsonl
+from lhotse_ext.tokens import ORPHEUS, SNAC_FRAME_RATE
+
+REPEATS = 5
+CUTS_PER_SHARD = 250
+PROVENANCE = {
+    "whisper": {"extractor": "whisper", "model": "openai/whisper-tiny", "frame_shift": 0.02},
+    "snac": {"extractor": "snac", "model": "random", "frame_shift": 1 / SNAC_FRAME_RATE},
+}
+# The peak is read from /proc, since getrusage would carry over the peak of the parent.
+MEASURE = """
+import json, re, sys, time
+from lhotse_ext.analysis import analyze
+peak = lambda: int(re.search(r"VmHWM:\\s*(\\d+)", open("/proc/self/status").read())[1]) / 1024
+imported, start = peak(), time.perf_counter()
+report = analyze(sys.argv[1])
+print(json.dumps([report.ready, report.samples, time.perf_counter() - start, imported, peak()]))
+"""
+
+
+def with_a_loop(clips: list[np.ndarray]) -> list[float]:
+    """The same checks and counts in tight plain Python, on lists. Gives each level's perplexity."""
+    counts = [[0] * 4096 for _ in range(3)]
+    slots = [(ORPHEUS.audio_start + 4096 * slot, counts[level]) for slot, level in enumerate(LEVELS[7])]
+    faulty = set()
+    for index, clip in enumerate(clips):
+        for position, token in enumerate(clip.tolist()):
+            first, level = slots[position % 7]
+            if 0 <= (code := token - first) < 4096:
+                level[code] += 1
+            else:
+                faulty.add(index)
+    shares = [[count / total for count in level if count] for level in counts if (total := sum(level))]
+    return [math.exp(-sum(share * math.log(share) for share in level)) for level in shares]
+
+
+def with_the_section(samples: list[tuple[Place, Clip, Field]]) -> list[float]:
+    with closing(Ledger()) as ledger:
+        section = Codes("snac_tokens", ledger)
+        for sample in samples:
+            section.add(*sample)
+        return [level["perplexity"] for level in section.summary()["levels"]]
+
+
+def snac_speed(count: int) -> None:
+    random = np.random.default_rng(0)
+    seconds = random.lognormal(math.log(9), 0.7, count).clip(0.5, 30)
+    clips = [
+        ORPHEUS.codes_to_ids(random.integers(4096, size=(math.ceil(s * SNAC_FRAME_RATE), 7))) for s in seconds
+    ]
+    samples = [
+        (Place(row, "target", str(row)), Clip(str(row)), Field("snac", clip, "int64", 7, 1 / SNAC_FRAME_RATE))
+        for row, clip in enumerate(clips)
+    ]
+    best, results = [math.inf, math.inf], []
+    for _ in range(REPEATS):
+        for index, run in enumerate((lambda: with_a_loop(clips), lambda: with_the_section(samples))):
+            start = time.process_time()
+            results.append(run())
+            best[index] = min(best[index], time.process_time() - start)
+    np.testing.assert_allclose(results[0], results[1])
+    tokens = sum(map(len, clips))
+    print(f"SNAC section: {count:,} clips, {tokens:,} tokens, best of {REPEATS}")
+    for name, taken in zip(("per-token loop", "analyze"), best, strict=True):
+        print(f"  {name:<16}{tokens / taken / 1e6:6.1f} M tokens/s")
+    print(f"  ratio           {best[0] / best[1]:6.1f}x")
+
+
+def random_cuts(folder: Path) -> Iterator[MonoCut]:
+    """Cuts of 1 to 3 s with tiny's embeddings, codes, a text and its words."""
+    random = np.random.default_rng(0)
+    states = random.standard_normal((1 << 16, 384)).astype(np.float16)
+    for shard in range(sys.maxsize):
+        file, path, cuts = fields.ArrayFile(), folder / f"{shard}.h5", []
+        for name in (f"cut-{shard}-{number}" for number in range(CUTS_PER_SHARD)):
+            duration, first = round(random.uniform(1, 3), 2), random.integers(len(states) - 200)
+            words = {"word": [AlignmentItem("word", n * duration / 5, duration / 6) for n in range(5)]}
+            supervision = SupervisionSegment(name, name, 0, duration, text="word " * 5, alignment=words)
+            source = AudioSource("file", [0], f"{name}.wav")
+            recording = Recording(name, [source], 16000, round(duration * 16000), duration)
+            cut = MonoCut(name, 0, duration, 0, [supervision], recording=recording)
+            codes = random.integers(4096, size=(math.ceil(duration * SNAC_FRAME_RATE), 7), dtype=np.int16)
+            for field, array in (("whisper", states[first : first + round(duration * 50)]), ("snac", codes)):
+                file.add(f"{field}-{name}", array)
+                cut = fields.attach(cut, field, path, f"{field}-{name}", array.shape, PROVENANCE[field])
+            cuts.append(cut)
+        path.write_bytes(file.close())
+        yield from cuts
+
+
+def peak_memory(count: int) -> None:
+    print("Peak resident memory of a new process")
+    peaks = []
+    for size in (count, 10 * count):
+        with tempfile.TemporaryDirectory() as folder:
+            cuts = islice(random_cuts(Path(folder)), size)
+            write_jsonl(Path(folder, "cuts.jsonl.gz"), (cut.to_dict() for cut in cuts))
+            output = subprocess.check_output([sys.executable, "-c", MEASURE, folder])
+        ready, samples, seconds, imported, peak = json.loads(output)
+        if not ready or samples != size:
+            raise SystemExit("The benchmark's data was not found ready.")
+        print(
+            f"  {size:7,} cuts: {peak:.1f} MB, {peak - imported:.1f} after imports; {size / seconds:,.0f} cuts/s"
+        )
+        peaks.append(peak)
+    print(f"  growth {peaks[1] / peaks[0] - 1:.1%}")
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--clips", type=int, default=10_000, help="for the SNAC section")
+    parser.add_argument(
+        "--cuts", type=int, default=2_000, help="the smaller size; the larger takes 0.8 MB for each"
+    )
+    arguments = parser.parse_args()
+    snac_speed(arguments.clips)
+    peak_memory(arguments.cuts)

@@ -1,0 +1,48 @@
+"""Reading a cut's transcript, text tokens and words into its clip."""
+
+from lhotse import SupervisionSegment
+from lhotse.cut import Cut
+
+from lhotse_ext.analysis.checks import Check
+from lhotse_ext.analysis.clips import Clip, Word, malformed
+
+_OVERHANG_SECONDS = 0.1  # Corpora round their segments' times.
+
+
+def read_supervisions(clip: Clip, cut: Cut) -> None:
+    texts = []
+    for each in sorted(cut.supervisions, key=lambda each: each.start):
+        if not isinstance(each.text, str | None):
+            clip.faults.append(malformed("text", each.text, "a string"))
+        elif text := (each.text or "").strip():
+            texts.append(text)
+            if each.start < -_OVERHANG_SECONDS or each.end > cut.duration + _OVERHANG_SECONDS:
+                span = f"{each.start:.2f} to {each.end:.2f} s of a {cut.duration:.2f} s cut"
+                clip.faults.append((Check.TEXT_BEYOND_CUT, "text", span))
+                continue  # Its words would only repeat that fault.
+        clip.words += _words(clip, each, cut.start)
+    clip.text = " ".join(texts)
+
+    custom = cut.custom or {}
+    clip.set_text_tokens(custom.get("text_tokens"))
+    if clip.text_tokens is not None and custom.get("tokenized_text", clip.text) != clip.text:
+        clip.faults.append((Check.STALE_TOKENS, "text_tokens", f"made from {custom['tokenized_text']!r:.80}"))
+    match custom.get("word_tokens"):
+        case [*by_word] if len(by_word) == len(clip.words) and all(type(each) is list for each in by_word):
+            clip.words = [
+                word._replace(tokens=len(each)) for word, each in zip(clip.words, by_word, strict=True)
+            ]
+
+
+def _words(clip: Clip, supervision: SupervisionSegment, origin: float) -> list[Word]:
+    """Lhotse counts a supervision's time from the start of the cut, but its words' from the recording's."""
+    items = (supervision.alignment or {}).get("word") or []
+    try:
+        return [
+            Word(item.symbol, start := float(item.start - origin), start + float(item.duration))
+            for item in items
+            if item.symbol.strip()  # Some aligners list pauses too.
+        ]
+    except (AttributeError, TypeError, ValueError):
+        clip.faults.append(malformed("words", items, "AlignmentItems with a text and times"))
+        return []
