@@ -56,7 +56,10 @@ def analyze(
         halves = {name for name in parts if side_of(name) == "target" and partner_of(name) in parts}
         samples = sum(parts[name]["samples"] for name in parts.keys() - halves)  # A pair counts once.
         size = _size(dataset, ledger, samples)
-        written = None if outputs is None else cleaning.write(dataset, outputs, ledger, findings)
+        try:
+            written = None if outputs is None else cleaning.write(dataset, outputs, ledger, findings)
+        except OSError as error:
+            raise ConfigError(f"Cannot write {write_clean} ({error}). Choose another place.") from error
 
     left_out = [f"every sample after the first {max_samples:,}"] if dataset.shortened else []
     if quick:

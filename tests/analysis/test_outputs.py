@@ -5,6 +5,7 @@ import io
 import json
 import math
 from html.parser import HTMLParser
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -15,6 +16,7 @@ from lhotse import CutSet
 
 from lhotse_ext import ConfigError
 from lhotse_ext.analysis import analyze
+from lhotse_ext.analysis.checks import Check
 from lhotse_ext.cli import main
 from tests.analysis import kit
 from tests.analysis.kit import found, store
@@ -98,6 +100,13 @@ def test_shortened_runs_say_what_they_left_out(items, analyze_items):
 def test_max_samples_ends_an_endless_cutset(drafts, tmp_path):
     report = analyze(store(drafts, tmp_path).repeat(), max_samples=4)
     assert report.samples == 4 and report.left_out and report.size["bytes_per_sample"] is None
+
+
+def test_the_manual_lists_every_check_under_its_severity():
+    manual = (Path(__file__).parents[2] / "docs" / "analysis.md").read_text()
+    errors, _, others = manual.partition("## Errors")[2].partition("## Warnings and notes")
+    for check in Check:
+        assert f"`{check.name.lower()}`" in (errors if check.severity == "error" else others)
 
 
 def test_fallbacks_are_counted(items, analyze_items):
