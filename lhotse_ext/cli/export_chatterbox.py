@@ -5,13 +5,13 @@ from typing import Any
 
 import click
 
-from lhotse_ext.corpora import read_corpus
-from lhotse_ext.errors import describe_rejections
+from lhotse_ext.cli.corpus_options import print_rejections
+from lhotse_ext.cli.cut_arguments import EXISTING, read_part
 from lhotse_ext.exchange.chatterbox import export_chatterbox
 
 
 @click.command()
-@click.argument("cuts", type=click.Path(exists=True, path_type=Path))
+@click.argument("cuts", type=EXISTING)
 @click.argument("output", type=click.Path(file_okay=False, path_type=Path))
 @click.option(
     "--tokenizer",
@@ -44,11 +44,7 @@ def chatterbox(cuts: Path, output: Path, prompt: str, **options: Any) -> None:
     CUTS is a manifest or folder from `extract --s3 MODEL --speaker MODEL`. Run it again to write only the files
     that are missing or out of date.
     """
-    parts = read_corpus(cuts).parts
-    if len(parts) > 1:
-        raise click.UsageError(f"{cuts} has the parts {', '.join(parts)}. Give the manifest of one.")
-    (clips,) = parts.values()
-    result = export_chatterbox(clips, output, prompt_cuts=clips if prompt == "other" else None, **options)
+    others = read_part(cuts) if prompt == "other" else None
+    result = export_chatterbox(read_part(cuts), output, prompt_cuts=others, **options)
     click.echo(f"Wrote {result.written:,} file(s) to {output}; {result.kept:,} were there already.")
-    if result.rejected:
-        click.echo(describe_rejections(result.rejected, output / "rejected.jsonl"))
+    print_rejections(result.rejected, output / "rejected.jsonl")

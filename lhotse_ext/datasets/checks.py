@@ -3,15 +3,10 @@
 Each check raises :class:`DataError` with the cause and the remedy. None reads audio or arrays.
 """
 
-from collections.abc import Mapping
-from itertools import islice
-
 from lhotse.cut import Cut
 
 from lhotse_ext.errors import DataError
 from lhotse_ext.fields import check_field as check_field
-
-_NAMED = 10
 
 
 def transcript(cut: Cut) -> str:
@@ -59,11 +54,3 @@ def check_length(count: int, limit: int | None, what: str) -> None:
         raise DataError(
             f"The {what} has {count} tokens, and the limit is {limit}. Split the clip, or remove it."
         )
-
-
-def describe(problems: Mapping[str, str]) -> str:
-    """The first few of ``problems``, which are reasons by cut id, one a line."""
-    lines = [f"  {cut_id}: {reason}" for cut_id, reason in islice(problems.items(), _NAMED)]
-    if len(problems) > _NAMED:
-        lines.append(f"  and {len(problems) - _NAMED:,} more")
-    return "\n".join(lines)

@@ -1,32 +1,29 @@
 """Writing the folder of ``<id>.pt`` files that gokhaneraslan/chatterbox-finetuning trains on."""
 
-import hashlib
 import io
 import json
 import logging
 import os
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
-from urllib.parse import quote
 
 import numpy as np
 import torch
-from lhotse import CutSet
 from lhotse.cut import Cut
 from tqdm import tqdm
 
 from lhotse_ext.audio import read_cut
 from lhotse_ext.datasets.voice_cloning import VoiceCloningDataset
 from lhotse_ext.errors import ConfigError, DataError, Rejection, describe_rejections
+from lhotse_ext.exchange.file_names import file_stem
 from lhotse_ext.extractors.s3 import S3Extractor, S3ExtractorConfig
 from lhotse_ext.fields import load_field
 from lhotse_ext.files import replacing, write_jsonl
 from lhotse_ext.models.mel import SAMPLING_RATE
 from lhotse_ext.models.s3 import count_tokens
 from lhotse_ext.models.sources import read_torch_file
-
-_LONGEST_NAME = 200
 
 _log = logging.getLogger(__name__)
 
@@ -41,7 +38,7 @@ class ChatterboxExport:
 
 
 def export_chatterbox(
-    cuts: CutSet,
+    cuts: Iterable[Cut],
     output_dir: str | os.PathLike[str],
     tokenizer: str | os.PathLike[str] = "ResembleAI/chatterbox",
     *,
@@ -65,7 +62,7 @@ def export_chatterbox(
         folder.mkdir(parents=True, exist_ok=True)
         for cut in tqdm(cuts, unit=" clips", disable=None, leave=False):
             try:
-                if (name := _file_name(cut.id)) in names:
+                if (name := f"{file_stem(cut.id)}.pt") in names:
                     raise DataError("An earlier cut has the same id. Give each its own.")
                 written = clips.write(cut, folder / name)
             except DataError as error:
@@ -152,12 +149,3 @@ def _holds(path: Path, content: dict[str, torch.Tensor], prompt_length: int) -> 
         return False
     same = all(found[key].dtype == value.dtype and found[key].equal(value) for key, value in content.items())
     return same and found["prompt_tokens"].shape == (prompt_length,)
-
-
-def _file_name(cut_id: str) -> str:
-    """A name of its own for each id, which is never a path or a hidden file."""
-    name = quote(cut_id, safe="")
-    name = f"%2E{name[1:]}" if name.startswith(".") else name
-    if len(name) > _LONGEST_NAME:
-        name = f"{name[:_LONGEST_NAME]}-{hashlib.sha256(name.encode()).hexdigest()[:16]}"
-    return f"{name}.pt"

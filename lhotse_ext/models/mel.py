@@ -8,6 +8,8 @@ import torch
 SAMPLING_RATE = 16000
 WINDOW = 400
 HOP = 160
+_BLOCK_FRAMES = 512  # Computed at a time, so that they stay in the cache.
+_BAND_BINS = 16
 
 WHISPER_SAMPLES = 30 * SAMPLING_RATE
 WHISPER_FRAMES = WHISPER_SAMPLES // HOP
@@ -17,11 +19,15 @@ _RANGE = 8  # Decades of power that Whisper keeps below a clip's peak.
 
 def mel_power(samples: np.ndarray, bins: int) -> torch.Tensor:
     """Float32 ``(bins, 1 + samples // 160)``, as librosa computes it with reflected edges."""
-    signal = torch.from_numpy(np.pad(samples, WINDOW // 2, "reflect"))
-    spectrum = torch.fft.rfft(signal.unfold(0, WINDOW, HOP) * torch.hann_window(WINDOW))
-    squares = torch.view_as_real(spectrum).square_().numpy().reshape(-1)  # abs() would take a slow root.
-    power = torch.from_numpy(squares[0::2] + squares[1::2]).view(spectrum.shape)
-    return _filters(bins) @ power.T
+    frames = torch.from_numpy(np.pad(samples, WINDOW // 2, "reflect")).unfold(0, WINDOW, HOP)
+    window, mel = torch.hann_window(WINDOW), torch.empty(bins, len(frames))
+    for block, target in zip(frames.split(_BLOCK_FRAMES), mel.split(_BLOCK_FRAMES, dim=1), strict=True):
+        spectrum = torch.fft.rfft(block * window)
+        squares = torch.view_as_real(spectrum).square_().numpy().reshape(-1)  # abs() would take a slow root.
+        power = torch.from_numpy(squares[0::2] + squares[1::2]).view(spectrum.shape)
+        for rows, (filters, band) in zip(target.split(_BAND_BINS), _bands(bins), strict=True):
+            torch.mm(filters, power[:, band].T, out=rows)
+    return mel
 
 
 def write_whisper_input(samples: np.ndarray, target: torch.Tensor) -> None:
@@ -37,6 +43,16 @@ def write_whisper_input(samples: np.ndarray, target: torch.Tensor) -> None:
 
 
 @cache
+def _bands(bins: int) -> list[tuple[torch.Tensor, slice]]:
+    """The filters in groups, each cut down to the band of frequencies outside which it is all zeros."""
+    bands = []
+    for filters in _filters(bins).split(_BAND_BINS):
+        used = np.flatnonzero(filters.any(dim=0).numpy())
+        band = slice(used[0], used[-1] + 1)
+        bands.append((filters[:, band].contiguous(), band))
+    return bands
+
+
 def _filters(bins: int) -> torch.Tensor:
     """``(bins, 201)``: triangles of equal area on Slaney's scale, which is linear up to 1 kHz, or mel 15."""
     step = np.log(6.4) / 27

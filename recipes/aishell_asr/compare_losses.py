@@ -17,8 +17,7 @@ TOLERANCE = 1e-3
 
 
 def save(data_dir: Path, part: str, path: Path) -> None:
-    from lhotse_ext.datasets.asr import LfrAsrDataset, supervision_segments
-    from lhotse_ext.text import CharacterVocabulary
+    from lhotse_ext import CharacterVocabulary, LfrAsrDataset, supervision_segments
     from lhotse_ext.training import read_splits
 
     vocabulary = CharacterVocabulary.load(data_dir / "vocabulary.json")

@@ -1,7 +1,7 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from lhotse_ext.text import CharacterVocabulary
+from lhotse_ext import CharacterVocabulary
 from lhotse_ext.training import prepare_parts, read_splits, script
 
 

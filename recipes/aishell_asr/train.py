@@ -4,8 +4,7 @@ from pathlib import Path
 
 import torch
 
-from lhotse_ext.datasets.asr import LfrAsrDataset, supervision_segments
-from lhotse_ext.text import CharacterVocabulary
+from lhotse_ext import CharacterVocabulary, LfrAsrDataset, supervision_segments
 from lhotse_ext.training import SmallTransformer, TrainingConfig, read_splits, script, train
 from lhotse_ext.training.ctc import choose_ctc_loss
 from lhotse_samplers import SingleCutSampler

@@ -2,9 +2,15 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
-from lhotse_ext import SnacExtractor, SnacExtractorConfig, extract
-from lhotse_ext.extractors.s3 import S3Extractor, S3ExtractorConfig
-from lhotse_ext.extractors.speaker import SpeakerExtractor, SpeakerExtractorConfig
+from lhotse_ext import (
+    S3Extractor,
+    S3ExtractorConfig,
+    SnacExtractor,
+    SnacExtractorConfig,
+    SpeakerExtractor,
+    SpeakerExtractorConfig,
+    extract,
+)
 from lhotse_ext.models.s3_untrained import write_untrained_chatterbox
 from lhotse_ext.training import prepare_parts, script
 

@@ -5,8 +5,8 @@ from typing import Literal
 import torch
 from lhotse import CutSet
 
+from lhotse_ext import VoiceCloningDataset
 from lhotse_ext.datasets.batching import IGNORED
-from lhotse_ext.datasets.voice_cloning import VoiceCloningDataset
 from lhotse_ext.training import TokenModel, TrainingConfig, read_splits, script, train
 from lhotse_samplers import SingleCutSampler
 

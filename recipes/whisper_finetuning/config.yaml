@@ -12,5 +12,4 @@ train:
   freeze_encoder: false
   epochs: 3
   learning_rate: 3.0e-5
-  warmup_steps: 0
   log_every: 1

@@ -2,7 +2,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
-from lhotse_ext.datasets.whisper import WhisperFinetuningDataset
+from lhotse_ext import WhisperFinetuningDataset
 from lhotse_ext.errors import Rejection, describe_rejections
 from lhotse_ext.training import prepare_parts, script
 

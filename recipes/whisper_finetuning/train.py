@@ -4,8 +4,8 @@ from typing import Literal
 
 import torch
 
+from lhotse_ext import WhisperFinetuningDataset
 from lhotse_ext.datasets.batching import IGNORED
-from lhotse_ext.datasets.whisper import WhisperFinetuningDataset
 from lhotse_ext.extras import require
 from lhotse_ext.training import TrainingConfig, read_splits, script, train
 from lhotse_samplers import SingleCutSampler

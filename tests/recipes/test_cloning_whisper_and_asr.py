@@ -18,7 +18,7 @@ def ljspeech(tmp_path):
     folder = tmp_path / "download/LJSpeech-1.1"
     cuts = write_cuts(folder / "wavs", [0.6, 0.9, 0.7])
     (folder / "metadata.csv").write_text(
-        "".join(f"{cut.id}|No. {i}|number {i}\n" for i, cut in enumerate(cuts))
+        "".join(f"{cut.id}|This is No. {i}.|This is number {i}.\n" for i, cut in enumerate(cuts))
     )
     return folder
 
