@@ -1,8 +1,8 @@
 """Getting checked mono audio, at the rates that models want, out of arrays and cuts."""
 
 import math
-import re
 from collections.abc import Collection, Iterable, Iterator
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +13,7 @@ from lhotse.cut import Cut
 from lhotse.cut.data import DataCut
 from lhotse.utils import compute_num_samples
 
+from lhotse_ext.audio_files import AudioFile, Header, UnknownFormatError, read_header
 from lhotse_ext.errors import DataError
 
 #: The longest cut that is read, in seconds. Four hours take 2.3 GB at Whisper's and SNAC's rates together.
@@ -21,8 +22,8 @@ MAX_DURATION = 4 * 3600
 _BLOCK = 1 << 20  # Samples read at a time, so that a long file is never in memory at its own rate.
 _MOST_CHANNELS = 64
 # How far a file's length may be from its manifest's, in seconds. MP3 decoders disagree about the codec's delay.
-_LENGTH_TOLERANCE = {"MP3": 0.15, "other": 0.025}
-_UNKNOWN_SIZE = 0x7FFF0000  # Programs that write WAV to a pipe put a size above this in the header.
+_TOLERANCE, _MP3_TOLERANCE = 0.025, 0.15
+_MP3_RUN_IN = 16384  # Samples decoded and thrown away after a seek: a frame borrows bits from earlier ones.
 
 
 def to_mono(samples: Any) -> np.ndarray:
@@ -71,15 +72,7 @@ def read_cut(cut: Cut, rates: Collection[int]) -> dict[int, np.ndarray]:
             f"The cut lasts {cut.duration:g} s, and must be above 0 and at most {MAX_DURATION} s. "
             "Split long recordings with cuts.cut_into_windows()."
         )
-    path = _plain_file(cut)
-    try:
-        blocks = _blocks_by_lhotse(cut) if path is None else _blocks_of_file(path, cut)
-        return _resample_blocks(blocks, cut.num_samples, cut.sampling_rate, rates)
-    except (DataError, soundfile.LibsndfileError, OSError) as error:
-        cause = (
-            error if isinstance(error, DataError) else f"{_gist(error)} Replace the file or remove the cut."
-        )
-        raise DataError(f"{path}: {cause}" if path else str(cause)) from error
+    return _resample_blocks(_blocks(cut), cut.num_samples, cut.sampling_rate, rates)
 
 
 def _mean_of(channels: np.ndarray) -> np.ndarray:
@@ -114,68 +107,85 @@ def _resample_blocks(
     return {rate: output[: max(1, lengths[rate])] for rate, output in outputs.items()}
 
 
-def _plain_file(cut: Cut) -> Path | None:
-    """The one file that holds the cut's audio as it is, if there is such a file."""
-    if not isinstance(cut, DataCut) or cut.recording.transforms or len(cut.recording.sources) != 1:
-        return None
-    source = cut.recording.sources[0]
-    return Path(source.source) if source.type == "file" else None
-
-
-def _blocks_of_file(path: Path, cut: DataCut) -> Iterator[np.ndarray]:
-    """Lhotse would pad or trim a file that is up to half a second off its manifest. This refuses it."""
-    path.stat()  # For a missing file, a clearer error than the decoder's.
+def _blocks(cut: Cut) -> Iterator[np.ndarray]:
+    """From the file itself if one holds the cut's audio as it is, else from Lhotse."""
+    sources = cut.recording.sources if isinstance(cut, DataCut) and not cut.recording.transforms else []
+    if len(sources) != 1 or sources[0].type != "file":
+        return _blocks_by_lhotse(cut)
+    path = str(sources[0].source)
     try:
-        file = soundfile.SoundFile(path)
-    except soundfile.LibsndfileError:
-        if path.suffix.lower() in (".wav", ".flac"):
+        header = _header(path, _version(path))
+    except UnknownFormatError:
+        if path.lower().endswith((".wav", ".flac")):
             raise
-        yield from _blocks_by_lhotse(cut)
-        return
-    with file:
-        if file.subtype == "OPUS" and file.samplerate != cut.sampling_rate:  # Lhotse resamples these.
-            yield from _blocks_by_lhotse(cut)
-            return
-        tolerance = _LENGTH_TOLERANCE.get(file.format, _LENGTH_TOLERANCE["other"]) * file.samplerate
-        _check_header(file, cut, tolerance)
-        wanted = cut.channel if isinstance(cut.channel, list) else [cut.channel]
-        columns = [i for i, channel in enumerate(cut.recording.sources[0].channels) if channel in wanted]
-        if len(columns) != len(wanted):
-            raise DataError(
-                f"The cut asks for channel {cut.channel}, which its recording lacks. Mend the manifest."
-            )
-        if start := compute_num_samples(cut.start, file.samplerate):
-            file.seek(min(start, file.frames))
-        left = cut.num_samples
-        while left and len(block := file.read(min(left, _BLOCK), "float32", always_2d=True)):
-            left -= len(block)
-            yield to_mono(_mean_of(block.T[columns]))
+        return _blocks_by_lhotse(cut)
+    if (
+        path.lower().endswith(".opus") and header.sampling_rate != cut.sampling_rate
+    ):  # Lhotse resamples these.
+        return _blocks_by_lhotse(cut)
+    return _blocks_of_file(path, header, cut)
+
+
+@lru_cache(64)
+def _header(path: str, version: object) -> Header:
+    """Remembered, as checking a long MP3 file for each of its cuts would take longer than reading them."""
+    return read_header(path)
+
+
+def _version(path: str) -> object:
+    try:
+        status = Path(path).stat()
+    except OSError:  # Reading the header will say so.
+        return None
+    return status.st_ino, status.st_size, status.st_mtime_ns
+
+
+def _blocks_of_file(path: str, header: Header, cut: DataCut) -> Iterator[np.ndarray]:
+    """Lhotse would pad or trim a file that is up to half a second off its manifest. This refuses it."""
+    try:
+        with AudioFile(path) as file:
+            is_mp3 = file.format == "MP3"
+            tolerance = (_MP3_TOLERANCE if is_mp3 else _TOLERANCE) * header.sampling_rate
+            columns = _check_manifest(cut, header, tolerance)
+            start = min(compute_num_samples(cut.start, header.sampling_rate), header.num_samples)
+            run_in = min(start, _MP3_RUN_IN) if is_mp3 else 0
+            if start > run_in:
+                file.seek(start - run_in)
+            file.read(run_in)
+            left = cut.num_samples
+            while left and len(block := file.read(min(left, _BLOCK), "float32", always_2d=True)):
+                left -= len(block)
+                yield to_mono(_mean_of(block.T[columns]))
         if left > tolerance or left == cut.num_samples:
             raise DataError(
-                f"The audio ends {left / file.samplerate:.3f} s before the cut does. "
-                "Replace the file if it is truncated, or else shorten the cut."
+                f"The audio ends {left / header.sampling_rate:.3f} s before the cut does. "
+                "Replace the file if it is damaged, or else shorten the cut."
             )
+    except DataError as error:
+        raise DataError(f"{path}: {error}") from error
+    except soundfile.LibsndfileError as error:
+        raise DataError(f"{path}: {_gist(error)} Replace the file or remove the cut.") from error
 
 
-def _check_header(file: soundfile.SoundFile, cut: DataCut, tolerance: float) -> None:
-    # libsndfile reads a truncated WAV or Ogg file without complaint, and says so only in its log.
-    sizes = re.search(r"data\s*: (\d+) \(should be (\d+)\)", file.extra_info)
+def _check_manifest(cut: DataCut, header: Header, tolerance: float) -> list[int]:
+    """The file's channels that the cut wants, if the file is what the manifest describes."""
+    recording, channels = cut.recording, cut.recording.sources[0].channels
     if (
-        sizes and int(sizes[2]) + 8 < int(sizes[1]) < _UNKNOWN_SIZE
-    ) or "lacks an end-of-stream" in file.extra_info:
-        raise DataError("The file is truncated: it ends before its header says. Copy or convert it again.")
-    recording = cut.recording
-    channels = len(recording.sources[0].channels)
-    if (
-        file.samplerate != recording.sampling_rate
-        or file.channels < channels
-        or abs(file.frames - recording.num_samples) > tolerance
+        header.sampling_rate != recording.sampling_rate
+        or header.num_channels < len(channels)
+        or abs(header.num_samples - recording.num_samples) > tolerance
     ):
         raise DataError(
-            f"The file holds {file.frames} samples at {file.samplerate} Hz in {file.channels} channel(s), but the "
-            f"manifest says {recording.num_samples} at {recording.sampling_rate} Hz in {channels}. "
-            "If the file was replaced, run `lhotse-ext prepare` again."
+            f"The file holds {header.num_samples} samples at {header.sampling_rate} Hz in {header.num_channels} "
+            f"channel(s), but the manifest says {recording.num_samples} at {recording.sampling_rate} Hz in "
+            f"{len(channels)}. If the file was replaced, run `lhotse-ext prepare` again."
         )
+    wanted = cut.channel if isinstance(cut.channel, list) else [cut.channel]
+    if not set(wanted) <= set(channels):
+        raise DataError(
+            f"The cut asks for channel {cut.channel}, which its recording lacks. Mend the manifest."
+        )
+    return [i for i, channel in enumerate(channels) if channel in wanted]
 
 
 def _blocks_by_lhotse(cut: Cut) -> Iterator[np.ndarray]:
@@ -191,5 +201,5 @@ def _blocks_by_lhotse(cut: Cut) -> Iterator[np.ndarray]:
 
 
 def _gist(error: Exception) -> str:
-    text = getattr(error, "error_string", None) or getattr(error, "strerror", None) or str(error)
+    text = getattr(error, "error_string", None) or str(error)
     return " ".join(text.partition("[extra info]")[0].split())[:400].rstrip(".") + "."

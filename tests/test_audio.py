@@ -4,7 +4,7 @@ import soundfile
 import soxr
 from lhotse.utils import fastcopy
 
-from lhotse_ext import DataError, audio
+from lhotse_ext import DataError, audio, prepare
 from tests.support import speech, write_cut
 
 
@@ -13,10 +13,46 @@ def test_a_cut_reads_as_in_lhotse_whatever_the_block_size(tmp_path, monkeypatch,
     monkeypatch.setattr(audio, "_BLOCK", 5000)
     whole = write_cut(tmp_path / name, np.stack([speech(2, 44100), speech(2, 44100, 9)]), 44100)
     for cut in (whole, whole.truncate(offset=0.37, duration=1.1), whole.to_mono()[1]):
-        expected = cut.load_audio().mean(axis=0)
+        first, channels = round(cut.start * 44100), np.atleast_1d(cut.channel)
+        expected = whole.load_audio()[channels, first : first + cut.num_samples].mean(axis=0)
         read = audio.read_cut(cut, [16000, 44100])
         np.testing.assert_allclose(read[44100], expected, atol=1e-6)
         assert np.array_equal(read[16000], soxr.resample(read[44100], 44100, 16000))
+
+
+def test_long_mp3_files_are_exact_at_block_boundaries_and_offsets(tmp_path, monkeypatch):
+    monkeypatch.setattr(audio, "_BLOCK", 30000)
+    cut = write_cut(
+        tmp_path / "a.mp3", speech(20, 44100), 44100, bitrate_mode="VARIABLE", compression_level=0.5
+    )
+    whole = cut.load_audio()[0]
+    np.testing.assert_allclose(audio.read_cut(cut, [44100])[44100], whole, atol=1e-6)
+    for first in np.random.default_rng(0).integers(0, 19 * 44100, 40):
+        part = audio.read_cut(cut.truncate(offset=first / 44100, duration=0.1), [44100])[44100]
+        np.testing.assert_allclose(part, whole[first : first + 4410], atol=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("mode", "loud_start"), [("VARIABLE", True), ("VARIABLE", False), ("CONSTANT", True)]
+)
+def test_an_mp3_file_that_does_not_state_its_length_is_read_whole_or_refused(tmp_path, mode, loud_start):
+    noise, silence = np.random.default_rng(0).uniform(-0.5, 0.5, 44100), np.zeros(2 * 44100)
+    path, samples = tmp_path / "a.mp3", np.concatenate([noise, silence] if loud_start else [silence, noise])
+    soundfile.write(path, samples, 44100, bitrate_mode=mode, compression_level=0.5)
+    content = path.read_bytes()
+    path.write_bytes(content[content.index(b"\xff\xfb", 100) :])  # Without the first frame, which is the tag.
+    if mode == "VARIABLE" and loud_start:
+        with pytest.raises(DataError, match="only its start would be read"):
+            prepare(tmp_path, tmp_path / "out")
+    else:
+        (cut,) = prepare(tmp_path, tmp_path / "out").parts[""]
+        assert len(audio.read_cut(cut, [44100])[44100]) == pytest.approx(len(samples), abs=3000)
+
+
+def test_a_file_name_that_is_not_utf8(cuts, tmp_path):
+    cut = cuts[1]
+    cut.recording.sources[0].source = str((tmp_path / "audio/clip1.wav").rename(tmp_path / "caf\udce9.wav"))
+    assert len(audio.read_cut(cut, [16000])[16000]) == 16000
 
 
 def test_a_transformed_cut_is_read_through_lhotse(cuts):
@@ -45,8 +81,8 @@ def test_a_wav_file_written_to_a_pipe_is_not_taken_for_truncated(tmp_path):
     ("spoil", "message"),
     [
         (lambda path: path.unlink(), "No such file"),
-        (lambda path: path.write_bytes(b""), "Replace the file"),
-        (lambda path: path.write_text("<html>Not found</html>"), "Replace the file"),
+        (lambda path: path.write_bytes(b""), "is empty"),
+        (lambda path: path.write_text("<html>Not found</html>"), "not readable audio"),
         (lambda path: soundfile.write(path, speech(0.8, 16000), 16000), "holds 12800 samples.*says 16000"),
         (lambda path: soundfile.write(path, speech(2, 8000), 8000), "at 8000 Hz"),
         (lambda path: soundfile.write(path, np.full(16000, np.nan), 16000, "FLOAT"), "NaN"),
@@ -55,7 +91,7 @@ def test_a_wav_file_written_to_a_pipe_is_not_taken_for_truncated(tmp_path):
 def test_a_file_that_is_not_what_the_manifest_says(tmp_path, spoil, message):
     cut = write_cut(tmp_path / "a.wav", speech(1, 16000), 16000)
     spoil(tmp_path / "a.wav")
-    with pytest.raises(DataError, match=f"a.wav: .*{message}"):
+    with pytest.raises(DataError, match=f"a.wav.*{message}"):
         audio.read_cut(cut, [16000])
 
 

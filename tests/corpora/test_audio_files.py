@@ -63,11 +63,13 @@ def test_a_wav_written_to_a_pipe_is_not_truncated(read, folder):
 
 
 def test_an_mp3_without_a_length_tag_gets_a_length_that_loads(read, folder, write_audio):
-    path = write_audio(folder / "old.mp3", 2, 32000)
+    path = folder / "old.mp3"
+    samples, rate = soundfile.read(write_audio(path, 2, 32000))
+    soundfile.write(path, samples, rate, bitrate_mode="CONSTANT", compression_level=0.5)
     data = path.read_bytes()
     path.write_bytes(data[data.index(data[:2], 100) :] + bytes(3000))
     cut = read("old|No tag\n").parts[""][0]
-    assert cut.recording.num_samples == len(soundfile.read(path)[0])
+    assert cut.recording.num_samples == len(soundfile.read(path)[0]) >= len(samples)
 
 
 def test_ids_depend_on_their_own_row_only(read, folder, write_audio, column):
