@@ -1,11 +1,15 @@
 """Choosing a device, and running batches on it in full precision."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+import threading
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from typing import TypeVar
 
 import torch
 
 from lhotse_ext.errors import ConfigError
+
+_Result = TypeVar("_Result")
 
 
 def choose_device(name: str) -> torch.device:
@@ -37,27 +41,64 @@ def exact_inference(device: torch.device) -> Iterator[None]:
     """
     with torch.no_grad(), torch.autocast(device.type, enabled=False):
         if device.type == "cuda":
-            with _without_tensor_float():
+            with _without_tensor_float:
                 yield
         else:
             yield
 
 
-@contextmanager
-def _without_tensor_float() -> Iterator[None]:
-    matmul, cudnn = torch.backends.cuda.matmul, torch.backends.cudnn
-    if hasattr(cudnn, "conv"):  # From torch 2.9, reading the older flags can raise once these were set.
-        owners, flag, off = [matmul, cudnn.conv], "fp32_precision", "ieee"
-    else:
-        owners, flag, off = [matmul, cudnn], "allow_tf32", False  # type: ignore[assignment]
-    before = [getattr(owner, flag) for owner in owners]
-    try:
-        for owner in owners:
-            setattr(owner, flag, off)
-        yield
-    finally:
-        for owner, value in zip(owners, before, strict=True):
-            setattr(owner, flag, value)
+class _WithoutTensorFloat:
+    """The setting belongs to the process, so the first thread in changes it and the last one out restores it."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._users = 0
+        self._restore = ExitStack()
+
+    def __enter__(self) -> None:
+        matmul, cudnn = torch.backends.cuda.matmul, torch.backends.cudnn
+        settings: list[tuple[object, str, object]] = [
+            (owner, "allow_tf32", False) for owner in (matmul, cudnn)
+        ]
+        if hasattr(cudnn, "conv"):  # From torch 2.9, reading the older flags can raise once these were set.
+            settings = [(owner, "fp32_precision", "ieee") for owner in (matmul, cudnn.conv)]
+        with self._lock:
+            if not self._users:
+                for owner, flag, off in settings:
+                    self._restore.callback(setattr, owner, flag, getattr(owner, flag))
+                    setattr(owner, flag, off)
+            self._users += 1
+
+    def __exit__(self, *exception: object) -> None:
+        with self._lock:
+            self._users -= 1
+            if not self._users:
+                self._restore.close()
+
+
+_without_tensor_float = _WithoutTensorFloat()
+
+
+def in_batches(
+    lengths: Sequence[int], limit: int, run: Callable[[list[int]], Iterable[_Result]]
+) -> list[_Result]:
+    """Each item's result, from calls of ``run`` on the indices of items of similar length.
+
+    :param limit: bounds a batch's count times its longest, unless it holds one item. It is halved whenever the
+        device runs out of memory.
+    """
+    waiting = sorted(range(len(lengths)), key=lambda i: -lengths[i])
+    results: dict[int, _Result] = {}
+    while waiting:
+        batch = waiting[: max(1, limit // lengths[waiting[0]])]
+        try:
+            results.update(zip(batch, run(batch), strict=True))
+            del waiting[: len(batch)]
+        except torch.cuda.OutOfMemoryError:
+            if len(batch) == 1:
+                raise
+            limit = len(batch) // 2 * lengths[batch[0]]
+    return [results[i] for i in range(len(lengths))]
 
 
 def length_sorted_batches(lengths: Sequence[int], limit: int) -> Iterator[list[int]]:

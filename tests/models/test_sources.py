@@ -91,6 +91,21 @@ def test_devices():
 
 def test_tensor_float_is_off_inside_and_restored_after():
     before = torch.backends.cudnn.conv.fp32_precision
-    with devices._without_tensor_float():
+    with devices._without_tensor_float:
+        with devices._without_tensor_float:  # As when another thread comes and goes.
+            pass
         assert torch.backends.cudnn.conv.fp32_precision == torch.backends.cuda.matmul.fp32_precision == "ieee"
     assert torch.backends.cudnn.conv.fp32_precision == before != "ieee"
+
+
+def test_batches_shrink_until_they_fit_in_memory():
+    sizes = []
+
+    def run(batch):
+        sizes.append(len(batch))
+        if len(batch) > 2:
+            raise torch.cuda.OutOfMemoryError
+        return [f"item {i}" for i in batch]
+
+    assert devices.in_batches([9, 10, 8, 10, 9], 100, run) == [f"item {i}" for i in range(5)]
+    assert sizes == [5, 2, 2, 1]

@@ -12,7 +12,7 @@ import torch
 from snac import SNAC
 from snac.layers import EncoderBlock
 
-from lhotse_ext.models.devices import exact_inference, length_sorted_batches
+from lhotse_ext.models.devices import exact_inference, in_batches
 from lhotse_ext.models.snac.layout import padded_length
 from lhotse_ext.models.snac.pieces import Levels, encode_in_pieces
 
@@ -34,10 +34,10 @@ class BatchedEncoder:
         return encode_in_pieces(self._model, clips, self._piece_samples, self._encode_in_batches)
 
     def _encode_in_batches(self, pieces: list[np.ndarray]) -> list[Levels]:
-        codes: dict[int, Levels] = {}
-        for batch in length_sorted_batches([len(piece) for piece in pieces], self._batch_samples):
-            codes.update(zip(batch, self._forward([pieces[i] for i in batch]), strict=True))
-        return [codes[i] for i in range(len(pieces))]
+        lengths = [len(piece) for piece in pieces]
+        return in_batches(
+            lengths, self._batch_samples, lambda batch: self._forward([pieces[i] for i in batch])
+        )
 
     def _forward(self, pieces: list[np.ndarray]) -> list[Levels]:
         model = self._model

@@ -13,7 +13,7 @@ import torch.nn.functional as F
 from whisper.audio import N_SAMPLES, N_SAMPLES_PER_TOKEN, SAMPLE_RATE, log_mel_spectrogram
 
 from lhotse_ext.errors import ConfigError, DataError
-from lhotse_ext.models.devices import exact_inference, length_sorted_batches
+from lhotse_ext.models.devices import exact_inference, in_batches
 from lhotse_ext.models.sources import weights_hash
 from lhotse_ext.models.whisper.checkpoint import load_encoder
 
@@ -64,14 +64,18 @@ class WhisperEncoder:
             for start in range(0, len(clip), N_SAMPLES)
         ]
         lengths = [min(len(target) + self._margin, _WINDOW_FRAMES) for _, target in windows]
+
+        def fill(batch: list[int]) -> list[int]:
+            stems = [self._stem(windows[i][0], lengths[i]) for i in batch]
+            targets = [windows[i][1] for i in batch]
+            outputs = self._transformer(stems, max(map(len, targets))).cpu().numpy()
+            for target, output in zip(targets, outputs, strict=True):
+                _check_range(output[: len(target)], dtype)
+                target[:] = output[: len(target)]
+            return batch
+
         with exact_inference(self._device):
-            for batch in length_sorted_batches(lengths, self.batch_frames):
-                stems = [self._stem(windows[i][0], lengths[i]) for i in batch]
-                outputs = self._transformer(stems, max(len(windows[i][1]) for i in batch)).cpu().numpy()
-                for i, output in zip(batch, outputs, strict=True):
-                    target = windows[i][1]
-                    _check_range(output[: len(target)], dtype)
-                    target[:] = output[: len(target)]
+            in_batches(lengths, self.batch_frames, fill)
         return results
 
     def _stem(self, samples: np.ndarray, frames: int) -> torch.Tensor:
