@@ -8,6 +8,7 @@ manifest that has extra keys. For the same reason the dict must never have a key
 import hashlib
 import io
 import json
+import math
 import os
 from collections.abc import Mapping, Sequence
 from functools import lru_cache
@@ -16,7 +17,7 @@ from typing import Any
 
 import h5py
 import numpy as np
-from lhotse.array import Array, TemporalArray, pad_array, seconds_to_frames
+from lhotse.array import Array, TemporalArray, seconds_to_frames
 from lhotse.cut import Cut, MixedCut, MixTrack, MonoCut, MultiCut, PaddingCut
 from lhotse.cut.data import DataCut
 from lhotse.utils import fastcopy
@@ -29,6 +30,7 @@ FORMAT = 1
 _STORAGE_TYPE = "numpy_hdf5"
 _CHUNK_BYTES = 1 << 20  # What one checksum covers, and so the least that reading part of an array costs.
 _OPEN_FILES = 128
+_SLACK = 1e-3  # Seconds by which Lhotse's rounding can move a time.
 
 
 class ArrayFile:
@@ -74,26 +76,21 @@ def attach(
 ) -> DataCut:
     """A copy of ``cut`` with the array ``key`` of the HDF5 file ``path`` as its field ``name``."""
     array = Array(_STORAGE_TYPE, str(path), key, list(shape))
-    if (
-        provenance["frame_shift"] is not None
-    ):  # None: one value for the whole cut, such as a speaker embedding.
+    if provenance["frame_shift"] is not None:  # Else one value for the whole cut.
         # Lhotse rounds duration / frame_shift to the nearest frame, while the models round up. With the true
         # shift, which the provenance keeps, load_<name>() would lose the last frame of every second clip.
         array = TemporalArray(array, 0, cut.duration / shape[0], cut.start)
     info = {"format": FORMAT, **provenance}
-    if augmentation := _augmentation(cut):
-        info["augmentation"] = augmentation
+    if cut.has_recording:
+        info["audio"] = _audio(cut)
     return fastcopy(cut, custom={**(cut.custom or {}), name: array, f"{name}_info": info})
 
 
-def detach(cut: DataCut, name: str) -> DataCut:
-    """A copy of ``cut`` without the field ``name``."""
-    custom = {key: value for key, value in (cut.custom or {}).items() if key not in (name, f"{name}_info")}
-    return fastcopy(cut, custom=custom or None)
-
-
 def load_field(cut: Cut, name: str, pad_value: float | None = None) -> np.ndarray:
-    """Read a field as ``cut.load_<name>()`` does, with checks and with a bounded number of open files.
+    """Read a field, with checks and with a bounded number of open files.
+
+    A whole cut gives what ``cut.load_<name>()`` gives. For a truncated or padded one, frames are counted with the
+    model's true frame shift, so the two can differ by a frame.
 
     :param pad_value: fills the padding of a padded cut. By default -1 for codes, where 0 is a real code, and 0
         for embeddings.
@@ -118,9 +115,9 @@ def load_field(cut: Cut, name: str, pad_value: float | None = None) -> np.ndarra
             f"Field {name!r} of cut {cut.id!r} is in {path}, which does not exist. If the folder was moved, run "
             "`lhotse-ext relocate NEW_FOLDER`; otherwise run the extraction again to restore the file."
         ) from error
-    except PermissionError:
-        raise
     except (OSError, KeyError, RuntimeError) as error:
+        if getattr(error, "errno", None):  # From the system, such as too many open files: the shard is sound.
+            raise
         raise DataError(
             f"Field {name!r} of cut {cut.id!r} is damaged ({error}). "
             f"Delete {path} and run the extraction again: only what that file held is computed."
@@ -150,7 +147,7 @@ def _locate(cut: Cut, name: str) -> tuple[Array, Any]:
     manifest = (cut.custom or {}).get(name)
     if not isinstance(manifest, Array | TemporalArray):
         raise DataError(f"Cut {cut.id!r} has no field {name!r}. Add it with `lhotse-ext extract`.")
-    _check_fresh(cut, name)
+    _check_fresh(cut, name, manifest)
     return (manifest, ...) if isinstance(manifest, Array) else (manifest.array, _rows(cut, name))
 
 
@@ -169,28 +166,46 @@ def _load_padded(cut: MixedCut, name: str, pad_value: float | None) -> np.ndarra
         return array
     if pad_value is None:
         pad_value = -1 if array.dtype.kind == "i" else 0
-    return pad_array(array, 0, manifest.frame_shift, track.offset, cut.duration, pad_value)
+    shift = _true_shift(track.cut, name)
+    before = seconds_to_frames(track.offset, shift)
+    after = max(0, math.ceil(cut.duration / shift - 1e-6) - before - len(array))
+    return np.pad(array, [(before, after)] + [(0, 0)] * (array.ndim - 1), constant_values=pad_value)
 
 
-def _check_fresh(cut: DataCut, name: str) -> None:
-    info = cut.custom.get(f"{name}_info")
-    if info is not None:
-        check_format(info.get("format"), f"Field {name!r} of cut {cut.id!r}")
-        # Shar export applies a recording's transforms and forgets them, so their absence proves nothing.
-        if _augmentation(cut) not in (None, info.get("augmentation")):
-            raise _stale(cut, name, "had its speed, volume or sound changed")
+def _true_shift(cut: DataCut, name: str) -> float:
+    return cut.custom.get(f"{name}_info", {}).get("frame_shift") or cut.custom[name].frame_shift
 
 
 def _rows(cut: DataCut, name: str) -> slice:
-    """The frames that ``cut`` spans, rounded as Lhotse rounds them."""
-    manifest = cut.custom[name]
-    if (
-        cut.start < manifest.start - 1e-3
-        or cut.start + cut.duration > manifest.end + manifest.frame_shift / 2
-    ):
+    """The frames that ``cut`` spans: at least one, and all that are left if it reaches the array's end."""
+    manifest, shift = cut.custom[name], _true_shift(cut, name)
+    start, end = cut.start - manifest.start, cut.start + cut.duration - manifest.start
+    if start < -_SLACK or end > manifest.duration + manifest.frame_shift / 2:
         raise _stale(cut, name, f"was extended beyond {manifest.start:g}-{manifest.end:g} s")
-    first = seconds_to_frames(max(0, cut.start - manifest.start), manifest.frame_shift)
-    return slice(first, first + seconds_to_frames(cut.duration, manifest.frame_shift))
+    first = min(seconds_to_frames(max(0, start), shift), manifest.num_frames - 1)
+    return slice(
+        first, None if end > manifest.duration - _SLACK else max(seconds_to_frames(end, shift), first + 1)
+    )
+
+
+def _check_fresh(cut: DataCut, name: str, manifest: Array | TemporalArray) -> None:
+    info = cut.custom.get(f"{name}_info")
+    if info is None:
+        return
+    check_format(info.get("format"), f"Field {name!r} of cut {cut.id!r}")
+    if "audio" not in info or not cut.has_recording:
+        return
+    then, now = info["audio"], _audio(cut)
+    # Saving the audio applies a recording's transforms and forgets them, so their absence proves nothing.
+    if now.get("transforms") not in (None, then.get("transforms")):
+        raise _stale(cut, name, "had its speed, volume or sound changed")
+    if now["channels"] != then["channels"]:
+        raise _stale(cut, name, f"went from {then['channels']} channels to {now['channels']}")
+    # A new file has a time axis of its own. Shar cuts the arrays that it stores to fit; nothing else does.
+    if isinstance(manifest, TemporalArray) and manifest.array.storage_type == _STORAGE_TYPE:
+        is_whole = abs(cut.start - manifest.start) + abs(cut.duration - manifest.duration) < _SLACK
+        if not is_whole and abs(now["recording_duration"] - then["recording_duration"]) > _SLACK:
+            raise _stale(cut, name, "was saved as audio of another length")
 
 
 def _stale(cut: Cut, name: str, change: str) -> DataError:
@@ -200,17 +215,25 @@ def _stale(cut: Cut, name: str, change: str) -> DataError:
     )
 
 
-def _augmentation(cut: DataCut) -> str | None:
-    """A digest of the transforms that change how the recording sounds, which resampling does not."""
-    transforms = cut.recording.transforms if cut.has_recording else None
-    described = [each if isinstance(each, dict) else each.to_dict() for each in transforms or []]
-    audible = [each for each in described if each["name"] != "Resample"]
-    if not audible:
-        return None
-    return hashlib.sha256(json.dumps(audible, sort_keys=True, default=repr).encode()).hexdigest()[:16]
+def _audio(cut: DataCut) -> dict[str, Any]:
+    """What tells whether the cut's audio has changed. Resampling changes none of it."""
+    audio: dict[str, Any] = {"recording_duration": cut.recording.duration, "channels": cut.num_channels}
+    transforms = [
+        each if isinstance(each, dict) else each.to_dict() for each in cut.recording.transforms or []
+    ]
+    if audible := [each for each in transforms if each["name"] != "Resample"]:
+        described = json.dumps(audible, sort_keys=True, default=repr)
+        audio["transforms"] = hashlib.sha256(described.encode()).hexdigest()[:16]
+    return audio
 
 
 @lru_cache(_OPEN_FILES)
 def _open(path: str, process: int) -> h5py.File:
     """Keyed by process, as a handle must not cross a fork. An evicted file closes when its last reader ends."""
     return h5py.File(path, "r", rdcc_nbytes=0)
+
+
+def detach(cut: DataCut, name: str) -> DataCut:
+    """A copy of ``cut`` without the field ``name``."""
+    custom = {key: value for key, value in (cut.custom or {}).items() if key not in (name, f"{name}_info")}
+    return fastcopy(cut, custom=custom or None)

@@ -10,7 +10,7 @@ from lhotse import CutSet, Recording
 from lhotse.utils import fastcopy
 
 from lhotse_ext import DataError, extract, fields, load_field, relocate
-from tests.support import contents
+from tests.support import contents, speech, write_cut, write_cuts
 
 
 @pytest.fixture
@@ -35,18 +35,41 @@ def test_no_frame_is_lost_at_any_duration(cuts, tmp_path):
         assert np.array_equal(load_field(cut, "snac"), array) and np.array_equal(cut.load_snac(), array)
 
 
-def test_parts_of_cuts_read_as_in_lhotse(extracted):
-    seeded = random.Random(0)
-    for cut in list(extracted) * 10:
-        part = cut.truncate(offset=seeded.uniform(0, 0.2), duration=seeded.uniform(0.1, 1))
-        for view in (part, part.resample(16000), part.pad(2, direction="both", pad_value_dict={"snac": -1})):
-            for name in ("snac", "whisper"):
-                assert np.array_equal(load_field(view, name), view.load_custom(name))
-    assert np.array_equal(load_field(extracted[0].move_to_memory(), "snac"), extracted[0].load_snac())
+@pytest.mark.parametrize(("name", "shift", "padding"), [("snac", 2048 / 24000, -1), ("whisper", 0.02, 0)])
+def test_parts_and_padding_are_counted_with_the_true_shift(extracted, name, shift, padding):
+    for cut in extracted:
+        whole = cut.load_custom(name)
+        for view in (cut, cut.resample(16000), cut.move_to_memory(), fastcopy(cut, recording=None)):
+            assert np.array_equal(load_field(view, name), whole)
+        assert np.array_equal(
+            load_field(cut.truncate(offset=2 * shift, duration=2 * shift), name), whole[2:4]
+        )
+        assert np.array_equal(load_field(cut.truncate(offset=3.4 * shift), name), whole[3:])
+        padded = load_field(cut.pad(cut.duration + 5 * shift, direction="left").pad(10), name)
+        assert len(padded) == {"snac": 118, "whisper": 500}[name]
+        assert np.array_equal(padded[5 : 5 + len(whole)], whole)
+        assert (padded[:5] == padding).all() and (padded[5 + len(whole) :] == padding).all()
 
 
-def test_padding_is_not_a_valid_code(extracted):
-    assert (load_field(extracted[0].pad(2), "snac")[-1] == -1).all()
+def test_audio_saved_anew_or_split_into_channels(extracted, snac, tmp_path):
+    cut = extracted[3]
+    assert np.array_equal(load_field(cut.save_audio(tmp_path / "same.wav"), "snac"), cut.load_snac())
+    stereo = write_cut(tmp_path / "stereo.wav", np.stack([speech(1, 16000), speech(1, 16000, 5)]), 16000)
+    for changed in (
+        cut.perturb_speed(1.1).save_audio(tmp_path / "faster.wav"),
+        cut.truncate(offset=0.5).save_audio(tmp_path / "end.wav"),
+        extract(CutSet.from_cuts([stereo]), {"snac": snac}, tmp_path / "stereo")[0].to_mono()[0],
+    ):
+        with pytest.raises(DataError, match="stale"):
+            load_field(changed, "snac")
+
+
+def test_folders_that_moved_together_are_mended_together(snac, whisper, tmp_path):
+    first = extract(write_cuts(tmp_path / "old/audio", [0.4]), {"snac": snac}, tmp_path / "old/a")
+    before = contents(extract(first, {"whisper": whisper}, tmp_path / "old/b"))
+    (manifest,) = relocate((tmp_path / "old").rename(tmp_path / "new") / "b")
+    assert contents(CutSet.from_file(manifest)) == before
+    assert CutSet.from_file(manifest)[0].load_audio().shape == (1, 8820)
 
 
 @pytest.mark.parametrize(

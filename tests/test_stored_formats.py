@@ -58,7 +58,7 @@ def test_keys_and_hashes_stay_as_in_format_1(monkeypatch):
     cut = Recording("a", [AudioSource("file", [0], "/corpus/a.wav")], 16000, 24000, 1.5).to_cut()
     with monkeypatch.context() as patch:
         patch.setattr("os.stat", lambda path: SimpleNamespace(st_size=48044, st_mtime_ns=10**18))
-        key = audio_key(cut)
+        key = audio_key(cut, Path("/out"))
     assert (key, weights_hash(layer)) == ("ca2cdf00cc3179a7661e33af", "8acc026304c37088")
 
 

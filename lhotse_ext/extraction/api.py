@@ -91,11 +91,13 @@ def launch(
     """:func:`extract` for the commands: it takes the corpus's own rejected rows, and returns the summary."""
     _check_call(parts, extractors, batch_duration, num_jobs)
     place = find_rank(rank, world_size)
+    uses_gpu = any(extractor.config.device != "cpu" for extractor in extractors.values())
     with exit_on_sigterm(), ExitStack() as stack:
         local = LocalRunner(extractors, batch_duration)
         if executor is None and num_jobs > 1:
-            executor = stack.enter_context(process_pool(num_jobs, place.local_rank * num_jobs))
-        elif executor is None and place.world_size > 1:
+            first_gpu = place.local_rank * num_jobs if uses_gpu else None
+            executor = stack.enter_context(process_pool(num_jobs, first_gpu))
+        elif executor is None and place.world_size > 1 and uses_gpu:
             claim_gpu(place.local_rank)
         runner: LocalRunner | ExecutorRunner = (
             local if executor is None else on_executor(local, executor, num_jobs)

@@ -38,9 +38,9 @@ class Job:
         digest = hashlib.sha256(json.dumps(_decisive(self.fields[field]), sort_keys=True).encode())
         return self.folder / "shards" / f"{field}-{digest.hexdigest()[:8]}"
 
-    def rendered_audio(self, key: str) -> Path:
-        """Where the audio of a mixed or padded cut is written."""
-        return self.folder / "mixes" / key[:2] / f"{key}.wav"
+    def with_later_fields(self) -> "Job":
+        """With the fields that other commands have added to the folder since this one began."""
+        return Job(self.folder, {**read_fields(self.folder / "job.json"), **self.fields})
 
     def tidy(self) -> None:
         """Delete the shards of overwritten settings, and what killed workers left half written."""
@@ -60,7 +60,7 @@ def open_job(folder: Path, fields: Mapping[str, Provenance], parts: Collection[s
     """Begin or continue the job in ``folder``, adding ``fields`` to those that it has."""
     refuse_other_manifests(folder, parts)
     path = folder / "job.json"
-    existing = _read_fields(path) if path.exists() else {}
+    existing = read_fields(path) if path.exists() else {}
     for name, provenance in fields.items():
         if name in existing and not overwrite and (changes := differences(existing[name], provenance)):
             raise ConfigError(
@@ -92,7 +92,8 @@ def _decisive(provenance: Provenance) -> Provenance:
     return {key: value for key, value in provenance.items() if key not in _LABELS}
 
 
-def _read_fields(path: Path) -> dict[str, Provenance]:
+def read_fields(path: Path) -> dict[str, Provenance]:
+    """The fields that a ``job.json`` lists."""
     try:
         content = json.loads(path.read_bytes())
         version, fields = content["format"], content.get("fields")

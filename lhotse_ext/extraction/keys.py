@@ -3,25 +3,46 @@
 import hashlib
 import json
 import os
+from pathlib import Path
 from typing import Any
 
-from lhotse.cut import Cut, MixedCut, PaddingCut
+from lhotse.cut import Cut, MixedCut, MonoCut, PaddingCut
 
 
-def audio_key(cut: Cut) -> str:
+def audio_key(cut: Cut, folder: Path) -> str:
     """Changes with the cut's span, channels, transforms or file, but not with its id, text or place in a corpus.
 
     A file is known by its path, size and modification time, so that finding what is left to do reads no audio.
+
+    :param folder: the output folder. Audio inside it keeps its key when the folder moves.
     """
-    return hashlib.sha256(json.dumps(_describe(cut), sort_keys=True, default=_plain).encode()).hexdigest()[
-        :24
-    ]
+    if _is_rendered(cut, folder):
+        return Path(cut.recording.sources[0].source).stem
+    described = json.dumps(_describe(cut, f"{folder}{os.sep}"), sort_keys=True, default=_plain)
+    return hashlib.sha256(described.encode()).hexdigest()[:24]
 
 
-def _describe(cut: Cut) -> list[Any]:
+def rendered_path(folder: Path, key: str) -> Path:
+    """Where the audio of a mixed or padded cut is written."""
+    return folder / "mixes" / key[:2] / f"{key}.wav"
+
+
+def _is_rendered(cut: Cut, folder: Path) -> bool:
+    """Whether ``cut`` is what an earlier run made of a mixed or padded cut."""
+    if not isinstance(cut, MonoCut) or not cut.has_recording or cut.recording.transforms:
+        return False
+    source = cut.recording.sources[0]
+    if source.type != "file" or (cut.start, cut.duration) != (0, cut.recording.duration):
+        return False
+    return "mixes" in str(source.source) and Path(source.source) == rendered_path(
+        folder, Path(source.source).stem
+    )
+
+
+def _describe(cut: Cut, prefix: str) -> list[Any]:
     if isinstance(cut, MixedCut):
         tracks = [
-            [_describe(track.cut), float(track.offset), track.snr, track.is_snr_reference, track.mute]
+            [_describe(track.cut, prefix), float(track.offset), track.snr, track.is_snr_reference, track.mute]
             for track in cut.tracks
         ]
         return [tracks, cut.transforms or []]
@@ -29,7 +50,7 @@ def _describe(cut: Cut) -> list[Any]:
         return [float(cut.duration), cut.has_recording and cut.sampling_rate]
     recording = cut.recording
     return [
-        [[source.channels, _source(source.type, source.source)] for source in recording.sources],
+        [[source.channels, _source(source.type, source.source, prefix)] for source in recording.sources],
         recording.sampling_rate,
         recording.transforms or [],
         cut.channel,
@@ -38,7 +59,10 @@ def _describe(cut: Cut) -> list[Any]:
     ]
 
 
-def _source(kind: str, source: Any) -> Any:
+def _source(kind: str, source: Any, prefix: str) -> Any:
+    if kind == "command":  # A Kaldi-style pipe, which depends on the files that it names.
+        words = [word.strip("'\"") for word in source.split()[1:]]
+        return [source, *(_source("file", word, prefix) for word in words if os.path.isfile(word))]  # noqa: PTH113
     if kind != "file":
         return source
     path = os.path.abspath(source)  # noqa: PTH100 (resolving links would cost a system call for each part)
@@ -46,7 +70,7 @@ def _source(kind: str, source: Any) -> Any:
         status = os.stat(path)  # noqa: PTH116
     except OSError:  # Reading the audio will report it.
         return [path]
-    return [path, status.st_size, status.st_mtime_ns]
+    return [path.removeprefix(prefix), status.st_size, status.st_mtime_ns]
 
 
 def _plain(value: Any) -> Any:

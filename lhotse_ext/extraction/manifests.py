@@ -1,5 +1,6 @@
 """The last step of a job: the input's cuts, in their order, with their committed arrays attached."""
 
+import json
 import logging
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
@@ -17,11 +18,13 @@ from lhotse_ext.corpora.corpus import paired_parts
 from lhotse_ext.corpora.writing import manifest_path
 from lhotse_ext.errors import DataError, Rejection, describe_rejections
 from lhotse_ext.extraction.job import Job
-from lhotse_ext.extraction.keys import audio_key
+from lhotse_ext.extraction.keys import audio_key, rendered_path
 from lhotse_ext.extraction.reading import needs_rendering
-from lhotse_ext.extraction.shards import committed
+from lhotse_ext.extraction.shards import Stored, committed
 from lhotse_ext.extraction.worker import Failures
 from lhotse_ext.files import write_jsonl
+
+_Stored = Mapping[str, Mapping[str, Stored]]  # By field, then by key.
 
 _log = logging.getLogger(__name__)
 
@@ -44,50 +47,78 @@ def write_manifests(
     :return: each part's path and number of cuts, and every rejection.
     """
     stored = {name: committed(job.shard_folder(name)) for name in job.fields}
-    failed, usable = _failed_cuts(parts, wanted, stored, failures) if failures else ({}, True)
-    rejected = [*earlier, *failed.values()]
+    failed, usable = _failed_cuts(job, parts, wanted, stored, failures) if failures else ({}, True)
+    listing = job.folder / "rejected.jsonl"
+    rejected = [*earlier, *_left_out_of_the_input(job, parts, listing), *failed.values()]
     counts: Counter[str] = Counter()
-    lacking: Counter[str] = Counter()
+    notices: Counter[str] = Counter()
 
     def rows(part: str) -> Iterator[dict[str, Any]]:
         for cut in parts[part]:
-            if (part, cut.id) in failed:
-                continue
-            key = audio_key(cut)
-            cut = (
-                _rendered(cut, job.rendered_audio(key)) if needs_rendering(cut) else cut.drop_in_memory_data()
-            )
-            for name, provenance in job.fields.items():
-                if array := stored[name].get(key):
-                    cut = fields.attach(cut, name, array.path, key, array.shape, provenance)
-                elif name in wanted:
-                    raise UnfinishedError(
-                        f"Cut {cut.id!r} changed during the extraction. If its file was being written, run again. "
-                        "If the CutSet is random, as with lazy augmentation, pass cuts.to_eager()."
-                    )
-                else:
-                    cut = fields.detach(cut, name)
-                    lacking[name] += 1
-            counts[part] += 1
-            yield cut.to_dict()
+            if (part, cut.id) not in failed:
+                counts[part] += 1
+                yield _finished(cut, job, wanted, stored, notices).to_dict()
 
-    listing = job.folder / "rejected.jsonl"
     write_jsonl(listing, (each.to_dict() for each in rejected))
     if not usable:
         raise DataError(f"No cut could be extracted. {describe_rejections(rejected, listing)}")
     for part in parts:
         write_jsonl(manifest_path(job.folder, part), rows(part))
-    for name, count in lacking.items():
-        _log.warning(
-            "%d cuts lack the field %r, which the others have. Run again with that field too.", count, name
-        )
+    for notice, count in notices.items():
+        _log.warning("%d cut(s) %s", count, notice)
     return {part: (manifest_path(job.folder, part), counts[part]) for part in parts}, rejected
 
 
+def _finished(cut: Cut, job: Job, wanted: Sequence[str], stored: _Stored, notices: Counter[str]) -> DataCut:
+    """``cut`` as it goes into the manifest. What the user should know about it is counted in ``notices``."""
+    key = audio_key(cut, job.folder)
+    if needs_rendering(cut):
+        cut = _rendered(cut, rendered_path(job.folder, key))
+    if cut.is_in_memory:
+        notices[
+            "came with audio or arrays in memory, as from Shar. The manifest has placeholders for those."
+        ] += 1
+        cut = cut.drop_in_memory_data()
+    for name, provenance in job.fields.items():
+        if array := stored[name].get(key):
+            cut = fields.attach(cut, name, array.path, key, array.shape, provenance)
+        elif name in wanted:
+            raise UnfinishedError(
+                f"Cut {cut.id!r} changed during the extraction. If its file was being written, run again. "
+                "If the CutSet is random, as with lazy augmentation, pass cuts.to_eager()."
+            )
+        elif cut.has_custom(name):
+            raise DataError(
+                f"Cut {cut.id!r} would lose its field {name!r}: its audio has changed, moved or been copied since "
+                "that was extracted. Run again with that field too. What was just computed is kept."
+            )
+        else:
+            notices[f"lack the folder's field {name!r}. Run again with that field too."] += 1
+    return cut
+
+
+def _left_out_of_the_input(job: Job, parts: Mapping[str, CutSet], listing: Path) -> list[Rejection]:
+    """If the input is this folder's own manifest, the cuts that it already lacks stay listed."""
+    sources = {part: getattr(cuts.data, "path", None) for part, cuts in parts.items()}
+    own = [path and Path(path).resolve() == manifest_path(job.folder, part) for part, path in sources.items()]
+    if not any(own) or not listing.exists():
+        return []
+    listed = [Rejection(**json.loads(line)) for line in listing.read_bytes().splitlines()]
+    present = {cut.id for cuts in parts.values() for cut in cuts} if listed else set()
+    if absent := [each for each in listed if each.id not in present]:
+        _log.warning(
+            "%d cut(s) were rejected earlier, so this manifest lacks them. To try them again, extract from the "
+            "corpus, or from before-extraction/ if the folder has that.",
+            len(absent),
+        )
+    return absent
+
+
 def _failed_cuts(
+    job: Job,
     parts: Mapping[str, CutSet],
     wanted: Sequence[str],
-    stored: Mapping[str, Mapping[str, Any]],
+    stored: _Stored,
     failures: Failures,
 ) -> tuple[dict[tuple[str, str], Rejection], bool]:
     """The cuts to leave out, by part and id, and whether any cut remains. A pair stays or goes as a whole."""
@@ -95,7 +126,7 @@ def _failed_cuts(
     for part, cuts in parts.items():
         for cut in cuts:
             total += 1
-            key = audio_key(cut)
+            key = audio_key(cut, job.folder)
             if key in failures and not all(key in stored[name] for name in wanted):
                 failed[part, cut.id] = Rejection(cut.id, failures[key], part or None)
     other_side = {part: other for pair in paired_parts(parts) for part, other in (pair, pair[::-1])}
@@ -116,6 +147,4 @@ def _rendered(cut: Cut, path: Path) -> DataCut:
         for key, value in (cut.custom or {}).items()
         if not isinstance(value, TemporalArray | Recording)
     }
-    return MonoCut(
-        cut.id, 0, cut.duration, 0, supervisions, recording=recording, custom=custom
-    ).drop_in_memory_data()
+    return MonoCut(cut.id, 0, cut.duration, 0, supervisions, recording=recording, custom=custom)

@@ -33,11 +33,12 @@ class _Pool(ProcessPoolExecutor):
 
 
 @contextmanager
-def process_pool(size: int, first_place: int) -> Iterator[ProcessPoolExecutor]:
-    """``size`` processes, which take the GPUs from ``first_place`` on and divide torch's threads."""
+def process_pool(size: int, first_gpu: int | None) -> Iterator[ProcessPoolExecutor]:
+    """``size`` processes, which take the GPUs from ``first_gpu`` on, if any, and divide torch's threads."""
     context = multiprocessing.get_context("spawn")  # CUDA and OpenMP do not survive a fork.
     threads = max(1, torch.get_num_threads() // size)
-    pool = _Pool(size, context, _start, (context.Value("i", first_place), threads))
+    next_gpu = None if first_gpu is None else context.Value("i", first_gpu)
+    pool = _Pool(size, context, _start, (next_gpu, threads))
     try:
         for _ in range(size):  # The pool starts a process for each waiting task: let them all start at once.
             pool.submit(os.getpid)
@@ -52,13 +53,14 @@ def process_pool(size: int, first_place: int) -> Iterator[ProcessPoolExecutor]:
         pool.stop()
 
 
-def _start(next_place: Any, threads: int) -> None:
+def _start(next_gpu: Any, threads: int) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # The parent hears Ctrl-C, and passes it on as SIGTERM.
     threading.Thread(target=_stop_with_parent, daemon=True).start()
     torch.set_num_threads(threads)
-    with next_place.get_lock():
-        place, next_place.value = next_place.value, next_place.value + 1
-    claim_gpu(place)
+    if next_gpu is not None:
+        with next_gpu.get_lock():
+            place, next_gpu.value = next_gpu.value, next_gpu.value + 1
+        claim_gpu(place)
 
 
 def _stop_with_parent() -> None:

@@ -4,6 +4,7 @@ import hashlib
 import heapq
 import json
 import os
+import time
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -77,6 +78,7 @@ class Reports:
         digest = hashlib.sha256(settings.encode() + durations.tobytes()).hexdigest()[:12]
         self._folder = job.folder / "ranks" / f"{digest}-{rank.world_size}"
         self._rank = rank
+        self._began = time.time()
 
     def withdraw(self) -> None:
         """Say that this rank is at work, whatever it reported in an earlier run."""
@@ -96,6 +98,11 @@ class Reports:
             except FileNotFoundError:
                 return None
         return failures
+
+    def are_fresh(self) -> bool:
+        """Whether every rank has reported since this one began, so that none can still be at work."""
+        paths = [self._path(rank) for rank in range(self._rank.world_size)]
+        return all(path.exists() and path.stat().st_mtime >= self._began for path in paths)
 
     def _path(self, rank: int) -> Path:
         return self._folder / f"{rank}.json"

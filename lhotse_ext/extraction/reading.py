@@ -14,6 +14,7 @@ from lhotse.cut.data import DataCut
 from lhotse_ext.audio import read_cut
 from lhotse_ext.errors import DataError
 from lhotse_ext.extraction.job import Job
+from lhotse_ext.extraction.keys import rendered_path
 from lhotse_ext.files import replacing
 
 _AHEAD_SECONDS = 900  # 144 MB at Whisper's and SNAC's rates together.
@@ -73,7 +74,7 @@ def _read(job: Job, item: Item, rates: set[int]) -> Audio | DataError:
             f"Reading cut {cut.id!r} failed with {error!r}. Finished cuts are kept: run again."
         ) from error
     if render:
-        path = job.rendered_audio(item.key)
+        path = rendered_path(job.folder, item.key)
         path.parent.mkdir(parents=True, exist_ok=True)
         with replacing(path) as scratch:
             soundfile.write(scratch, audio[cut.sampling_rate], cut.sampling_rate, "FLOAT", format="WAV")

@@ -9,12 +9,12 @@ from pathlib import Path, PurePath
 from typing import Any
 
 from lhotse_ext.errors import DataError
-from lhotse_ext.fields import check_format
+from lhotse_ext.extraction.job import read_fields
 from lhotse_ext.files import write_jsonl
 
 
 def relocate(folder: str | os.PathLike[str]) -> list[Path]:
-    """Point the manifests in ``folder`` at its present place. Audio that lay inside it moves along.
+    """Point the manifests in ``folder`` at its present place. Audio and arrays that moved with it follow.
 
     :return: the manifests, which were each rewritten atomically.
     :raises DataError: ``folder`` is not a finished extraction, or a shard is missing from it.
@@ -23,11 +23,10 @@ def relocate(folder: str | os.PathLike[str]) -> list[Path]:
     manifests = sorted(folder.glob("cuts*.jsonl.gz"))
     if not manifests or not (folder / "job.json").is_file():
         raise DataError(f"{folder} has no job.json and cuts.jsonl.gz. Give the folder that `extract` wrote.")
-    job = json.loads((folder / "job.json").read_bytes())
-    check_format(job.get("format"), folder / "job.json")
+    fields = list(read_fields(folder / "job.json"))
     for manifest in manifests:
         try:
-            write_jsonl(manifest, _relocated_rows(manifest, list(job["fields"])))
+            write_jsonl(manifest, _relocated_rows(manifest, fields))
         except (EOFError, gzip.BadGzipFile, zlib.error, json.JSONDecodeError) as error:
             raise DataError(
                 f"{manifest} is damaged ({error}). Copy it again, or run the extraction again."
@@ -57,13 +56,14 @@ def _relocated_rows(manifest: Path, fields: list[str]) -> Iterator[dict[str, Any
 
 
 def _move_paths(value: Any, old: PurePath, new: Path) -> None:
-    """Within a cut's JSON, rewrite every path under ``old`` whose file is now under ``new``."""
+    """Within a cut's JSON, rewrite every path whose file has moved with the folder."""
     for key, item in value.items() if isinstance(value, dict) else enumerate(value):
         if isinstance(item, dict | list):
             _move_paths(item, old, new)
-        elif (
-            key in ("storage_path", "source") and isinstance(item, str) and PurePath(item).is_relative_to(old)
-        ):
-            moved = new / PurePath(item).relative_to(old)
-            if moved.exists():
+        elif (key == "storage_path" or (key == "source" and value.get("type") == "file")) and item:
+            if not PurePath(item).is_absolute():
+                continue
+            moved = Path(os.path.normpath(new / os.path.relpath(item, old)))
+            # What lay beside the folder has moved with it only if it is no longer there.
+            if moved.exists() and (PurePath(item).is_relative_to(old) or not Path(item).exists()):
                 value[key] = str(moved)

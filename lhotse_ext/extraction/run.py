@@ -15,7 +15,7 @@ from lhotse import CutSet
 from lhotse_ext.corpora.manifests import checked_cuts
 from lhotse_ext.errors import DataError, Rejection
 from lhotse_ext.extraction.job import Job, open_job
-from lhotse_ext.extraction.keys import audio_key
+from lhotse_ext.extraction.keys import audio_key, rendered_path
 from lhotse_ext.extraction.manifests import UnfinishedError, write_manifests
 from lhotse_ext.extraction.progress import Progress, Summary
 from lhotse_ext.extraction.ranks import Rank, Reports
@@ -110,10 +110,10 @@ def _unfinished(
     for rows, cut in enumerate(chain.from_iterable(parts.values()), start=1):
         if rows > len(owned) or not owned[rows - 1]:
             continue
-        key = audio_key(cut)
+        key = audio_key(cut, job.folder)
         lacking = tuple(name for name in summary.fields if key not in done[name])
         if key not in started and (
-            lacking or (needs_rendering(cut) and not job.rendered_audio(key).exists())
+            lacking or (needs_rendering(cut) and not rendered_path(job.folder, key).exists())
         ):
             started[key] = cut.duration
             yield Item(cut, key, lacking)
@@ -130,7 +130,9 @@ def _unfinished(
 def _finish(
     job: Job, parts: Mapping[str, CutSet], failures: Failures, rejected: Sequence[Rejection], summary: Summary
 ) -> None:
-    summary.manifests, summary.rejected = write_manifests(job, parts, summary.fields, failures, rejected)
+    summary.manifests, summary.rejected = write_manifests(
+        job.with_later_fields(), parts, summary.fields, failures, rejected
+    )
     job.tidy()
 
 
@@ -146,6 +148,8 @@ def _finish_if_last(
         try:
             _finish(job, parts, failures, rejected, summary)
         except UnfinishedError as error:
+            if reports.are_fresh():
+                raise
             # The reports of an earlier run can still stand for ranks that have not yet begun this one.
             _log.warning("Leaving the manifest to a rank that is still at work. If there is none: %s", error)
             return

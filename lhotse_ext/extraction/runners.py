@@ -1,14 +1,15 @@
 """Where the worker runs: in this process, or as tasks on an executor such as a process pool or Dask."""
 
+import logging
 import pickle
 import threading
 import time
 import uuid
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from concurrent.futures import FIRST_COMPLETED, Executor, Future, wait
+from concurrent.futures import FIRST_COMPLETED, CancelledError, Executor, Future, wait
 from typing import Any
 
-from lhotse_ext.errors import ConfigError
+from lhotse_ext.errors import ConfigError, DataError
 from lhotse_ext.extraction.job import Job, Provenance, differences
 from lhotse_ext.extraction.pace import Pace
 from lhotse_ext.extraction.progress import Progress
@@ -17,6 +18,8 @@ from lhotse_ext.extraction.worker import Failures, Worker
 from lhotse_ext.extractors import ModelExtractor
 
 _TASK_SECONDS = 40  # Long enough for a sizeable shard, short enough to move the progress bar.
+
+_log = logging.getLogger(__name__)
 
 
 class LocalRunner:
@@ -56,7 +59,9 @@ class ExecutorRunner:
         self._workers = workers
 
     def provenance(self) -> dict[str, Provenance]:
-        return self._executor.submit(_provenance_task, self._runner).result()
+        if not self._workers():
+            _log.warning("The cluster has no workers yet. Waiting for one.")
+        return _result(self._executor.submit(_provenance_task, self._runner))
 
     def run(self, job: Job, items: Iterable[Item], progress: Progress) -> Failures:
         failures: Failures = {}
@@ -72,19 +77,31 @@ class ExecutorRunner:
                     task, seconds = _take(remaining, min(pace.audio_seconds, unassigned / (2 * workers)))
                     if not task:
                         break
-                    running[
-                        self._executor.submit(_extraction_task, self._runner, pickle.dumps((job, task)))
-                    ] = seconds
+                    future = self._executor.submit(_extraction_task, self._runner, pickle.dumps((job, task)))
+                    running[future] = seconds
                 if not running:
                     return failures
                 for future in wait(running, timeout=5, return_when=FIRST_COMPLETED).done:
-                    task_failures, elapsed = future.result()
+                    task_failures, elapsed = _result(future)
                     failures.update(task_failures)
                     pace.record(running[future], elapsed)
                     progress.advance(running.pop(future))
         finally:
             for future in running:
                 future.cancel()
+
+
+def _result(future: Future[Any]) -> Any:
+    try:
+        return future.result()
+    except Exception as error:
+        # Dask's KilledWorker, by name because Dask is optional, or a task lost with its scheduler.
+        if type(error).__name__ != "KilledWorker" and not isinstance(error, CancelledError):
+            raise
+        raise DataError(
+            f"The cluster gave up a task ({error!r}): its workers kept dying, or it was shut down. "
+            "Finished cuts are kept: see the workers' logs, and run again."
+        ) from error
 
 
 def _take(items: Iterator[Item], enough: float) -> tuple[list[Item], float]:

@@ -72,7 +72,8 @@ def test_the_result_is_the_input_with_fields_and_provenance(cuts, extractors, tm
     assert (
         [cut.to_dict() for cut in cuts] == before == [fastcopy(cut, custom=None).to_dict() for cut in result]
     )
-    assert result[0].snac_info == {"format": 1, **extractors["snac"].provenance()}
+    audio = {"recording_duration": cuts[0].duration, "channels": 1}
+    assert result[0].snac_info == {"format": 1, **extractors["snac"].provenance(), "audio": audio}
     assert (result[0].snac_info["frame_shift"], result[0].snac_info["untrained"]) == (2048 / 24000, True)
     job = json.loads((tmp_path / "out/job.json").read_text())
     assert job == {"format": 1, "fields": {name: each.provenance() for name, each in extractors.items()}}

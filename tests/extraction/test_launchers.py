@@ -4,13 +4,14 @@ import json
 import socket
 import subprocess
 import sys
+from concurrent.futures import Executor, Future
 
 import numpy as np
 import pytest
 from click.testing import CliRunner
 from lhotse import CutSet
 
-from lhotse_ext import ConfigError, SnacExtractor, SnacExtractorConfig, extract
+from lhotse_ext import ConfigError, DataError, SnacExtractor, SnacExtractorConfig, extract
 from lhotse_ext.cli import main
 from lhotse_ext.extraction.job import open_job
 from lhotse_ext.extraction.ranks import Rank, find_rank
@@ -126,3 +127,26 @@ def test_ranks_from_the_environment(monkeypatch, environment, expected):
     monkeypatch.setattr("os.environ", dict(pair.split("=") for pair in environment.split()))
     assert find_rank(None, None) == expected
     assert find_rank(None, 1).world_size == 1
+
+
+def test_a_cluster_that_gives_up_a_task(cuts, extractors, tmp_path):
+    class Closing(Executor):
+        def submit(self, function, *arguments):
+            future = Future()
+            future.cancel()
+            return future
+
+    with pytest.raises(DataError, match="cluster gave up"):
+        extract(cuts, extractors, tmp_path / "out", executor=Closing())
+
+
+def test_the_last_rank_says_so_if_a_file_changed_during_the_job(cuts, snac, tmp_path, monkeypatch):
+    def encode(clips, encode=snac._model.encode):
+        monkeypatch.undo()
+        extract(cuts, {"snac": snac}, tmp_path / "out", rank=1, world_size=2)
+        (tmp_path / "audio/clip0.wav").touch()
+        return encode(clips)
+
+    monkeypatch.setattr(snac._model, "encode", encode)
+    with pytest.raises(DataError, match="'clip0' changed during the extraction"):
+        extract(cuts, {"snac": snac}, tmp_path / "out", rank=0, world_size=2)

@@ -4,7 +4,7 @@ import json
 import shutil
 
 import pytest
-from lhotse import CutSet
+from lhotse import AudioSource, CutSet
 from lhotse.utils import fastcopy
 
 from lhotse_ext import (
@@ -15,8 +15,9 @@ from lhotse_ext import (
     WhisperExtractor,
     WhisperExtractorConfig,
     extract,
+    relocate,
 )
-from tests.support import contents, speech, write_cut
+from tests.support import contents, speech, write_cut, write_cuts
 
 
 @pytest.fixture
@@ -58,11 +59,44 @@ def test_a_field_is_added(cuts, snac, whisper, clean, tmp_path, encoded):
     assert encoded == {"whisper": 6, "snac": 6}
 
 
-def test_a_field_that_is_not_asked_for_never_outlives_its_audio(snac, folder, tmp_path, caplog):
+def test_a_field_that_is_not_asked_for_never_outlives_its_audio(cuts, snac, folder, tmp_path, caplog):
     write_cut(tmp_path / "audio/clip1.wav", speech(1, 22050, 50), 22050)
-    result = extract(CutSet.from_file(folder / "cuts.jsonl.gz"), {"snac": snac}, folder)
+    before = (folder / "cuts.jsonl.gz").read_bytes()
+    with pytest.raises(DataError, match="'clip1' would lose its field 'whisper'"):
+        extract(CutSet.from_file(folder / "cuts.jsonl.gz"), {"snac": snac}, folder)
+    assert (folder / "cuts.jsonl.gz").read_bytes() == before
+    result = extract(cuts, {"snac": snac}, folder)
     assert [cut.id for cut in result if not cut.has_custom("whisper")] == ["clip1"]
-    assert "lack the field 'whisper'" in caplog.text
+    assert "1 cut(s) lack the folder's field 'whisper'" in caplog.text
+
+
+def test_a_field_is_added_to_a_moved_folder_that_holds_its_audio(snac, whisper, tmp_path, encoded):
+    plain, other = write_cuts(tmp_path / "out/audio", [0.5, 0.4])
+    extract(CutSet.from_cuts([plain, other.pad(1)]), {"snac": snac}, tmp_path / "out")
+    (manifest,) = relocate((tmp_path / "out").rename(tmp_path / "moved"))
+    result = extract(CutSet.from_file(manifest), {"whisper": whisper}, tmp_path / "moved")
+    assert [(len(cut.load_snac()), len(cut.load_whisper())) for cut in result] == [(6, 25), (12, 50)]
+    assert encoded == {"whisper": 2, "snac": 2}
+
+
+def test_a_field_that_another_command_adds_meanwhile_is_kept(
+    cuts, snac, whisper, clean, tmp_path, monkeypatch
+):
+    def encode(clips, encode=snac._model.encode):
+        extract(cuts, {"whisper": whisper}, tmp_path / "out")
+        return encode(clips)
+
+    monkeypatch.setattr(snac._model, "encode", encode)
+    assert contents(extract(cuts, {"snac": snac}, tmp_path / "out")) == clean
+
+
+def test_a_file_replaced_behind_a_pipe(cuts, snac, tmp_path):
+    cut = cuts[1]
+    cut.recording.sources = [AudioSource("command", [0], f"cat {tmp_path}/audio/clip1.wav")]
+    before = extract(CutSet.from_cuts([cut]), {"snac": snac}, tmp_path / "out")[0].load_snac()
+    write_cut(tmp_path / "audio/clip1.wav", speech(1, 22050, 50), 22050)
+    after = extract(CutSet.from_cuts([cut]), {"snac": snac}, tmp_path / "out")[0].load_snac()
+    assert after.tolist() == snac.encode(cut.load_audio(), 22050).tolist() != before.tolist()
 
 
 def test_other_weights_or_settings_are_refused_unless_overwritten(
@@ -113,5 +147,7 @@ def test_a_later_format_or_a_damaged_job_file_is_refused(cuts, extractors, folde
 def test_extracting_over_the_input_manifest_keeps_the_original(cuts, extractors, tmp_path):
     cuts.to_file(tmp_path / "cuts.jsonl.gz")
     (tmp_path / "audio/clip0.wav").unlink()
-    assert len(extract(CutSet.from_file(tmp_path / "cuts.jsonl.gz"), extractors, tmp_path)) == 5
+    for _ in range(2):
+        assert len(extract(CutSet.from_file(tmp_path / "cuts.jsonl.gz"), extractors, tmp_path)) == 5
+        assert json.loads((tmp_path / "rejected.jsonl").read_text())["id"] == "clip0"
     assert list(CutSet.from_file(tmp_path / "before-extraction/cuts.jsonl.gz")) == list(cuts)
