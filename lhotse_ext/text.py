@@ -2,11 +2,18 @@
 
 import json
 import os
+import re
 from collections.abc import Iterable
 from pathlib import Path
 
 from lhotse_ext.errors import ConfigError, DataError
 from lhotse_ext.files import replacing
+
+#: Thai, Lao, Tibetan, Myanmar, Khmer, kana and Han: scripts that put no space between words.
+UNSPACED = re.compile(
+    "[\u0e00-\u0fff\u1000-\u109f\u1780-\u17ff\u3005-\u3007\u3040-\u30ff\u31f0-\u31ff\u3400-\u4dbf\u4e00-\u9fff"
+    "\uf900-\ufaff\uff66-\uff9f\U00020000-\U000323af]"
+)
 
 # In order, since each rule sees what the earlier ones wrote. Turbo leaves out those marked False.
 _PUNCTUATION = (

@@ -5,7 +5,6 @@ from typing import Any
 
 import click
 
-from lhotse_ext.cli.corpus_options import print_rejections
 from lhotse_ext.cli.cut_arguments import EXISTING, read_part
 from lhotse_ext.exchange.chatterbox import export_chatterbox
 
@@ -45,6 +44,8 @@ def chatterbox(cuts: Path, output: Path, prompt: str, **options: Any) -> None:
     that are missing or out of date.
     """
     others = read_part(cuts) if prompt == "other" else None
-    result = export_chatterbox(read_part(cuts), output, prompt_cuts=others, **options)
-    click.echo(f"Wrote {result.written:,} file(s) to {output}; {result.kept:,} were there already.")
-    print_rejections(result.rejected, output / "rejected.jsonl")
+    outcome = export_chatterbox(read_part(cuts), output, prompt_cuts=others, **options)
+    written = len(outcome.files)
+    click.echo(f"Wrote {written:,} file(s) to {output}; {outcome.count - written:,} were there already.")
+    if outcome.left_out:
+        click.echo(f"{len(outcome.left_out):,} cut(s) were left out: see {output / 'rejected.jsonl'}.")

@@ -6,7 +6,6 @@ Each check raises :class:`DataError` with the cause and the remedy. None reads a
 from lhotse.cut import Cut
 
 from lhotse_ext.errors import DataError
-from lhotse_ext.fields import check_field as check_field
 
 
 def transcript(cut: Cut) -> str:

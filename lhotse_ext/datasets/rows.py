@@ -19,7 +19,7 @@ def as_rows(batch: Any) -> Iterable[Any]:
     """The items of ``batch``, which may also be one row, or the dict of columns that slicing a dataset gives."""
     if not isinstance(batch, Mapping):
         return batch
-    if not isinstance(batch.get("audio"), list):
+    if not isinstance(batch.get("audio"), list | np.ndarray):
         return [batch]
     return [dict(zip(batch, values, strict=True)) for values in zip(*batch.values(), strict=True)]
 

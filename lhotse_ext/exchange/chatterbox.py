@@ -5,7 +5,6 @@ import json
 import logging
 import os
 from collections.abc import Iterable
-from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -16,8 +15,9 @@ from tqdm import tqdm
 
 from lhotse_ext.audio import read_cut
 from lhotse_ext.datasets.voice_cloning import VoiceCloningDataset
-from lhotse_ext.errors import ConfigError, DataError, Rejection, describe_rejections
+from lhotse_ext.errors import ConfigError, DataError, Rejection
 from lhotse_ext.exchange.file_names import file_stem
+from lhotse_ext.exchange.outcome import Outcome, writing_in
 from lhotse_ext.extractors.s3 import S3Extractor, S3ExtractorConfig
 from lhotse_ext.fields import load_field
 from lhotse_ext.files import replacing, write_jsonl
@@ -28,15 +28,6 @@ from lhotse_ext.models.sources import read_torch_file
 _log = logging.getLogger(__name__)
 
 
-@dataclass
-class ChatterboxExport:
-    """How many files were written, how many were finished already, and the cuts that gave none."""
-
-    written: int = 0
-    kept: int = 0
-    rejected: list[Rejection] = field(default_factory=list)
-
-
 def export_chatterbox(
     cuts: Iterable[Cut],
     output_dir: str | os.PathLike[str],
@@ -44,7 +35,7 @@ def export_chatterbox(
     *,
     s3: str | os.PathLike[str] | None = None,
     **options: Any,
-) -> ChatterboxExport:
+) -> Outcome:
     """Write a dict of ``speech_tokens``, ``speaker_emb``, ``prompt_tokens`` and ``text_tokens`` for each cut.
 
     A file is written whole or not at all, and kept if it already holds what it should. Unusable cuts are listed in
@@ -54,39 +45,33 @@ def export_chatterbox(
     :param cuts: with the fields ``s3`` and ``speaker``.
     :param s3: the model for such prompts, if it is no longer where it was at extraction.
     :param options: those of :class:`VoiceCloningDataset`, but for ``codec``.
+    :return: the files written by this call, and the count of all that are now up to date.
     :raises DataError: no cut is usable, or ``output_dir`` cannot be written to.
     """
-    clips, folder, result = _Clips(tokenizer, s3, **options), Path(output_dir), ChatterboxExport()
+    clips, folder, outcome = _Clips(tokenizer, s3, **options), Path(output_dir), Outcome()
     names: set[str] = set()
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
+    with writing_in(folder):
         for cut in tqdm(cuts, unit=" clips", disable=None, leave=False):
-            try:
-                if (name := f"{file_stem(cut.id)}.pt") in names:
+            with outcome.item(cut.id):
+                path = folder / f"{file_stem(cut.id)}.pt"
+                if path.name in names:
                     raise DataError("An earlier cut has the same id. Give each its own.")
-                written = clips.write(cut, folder / name)
-            except DataError as error:
-                result.rejected.append(Rejection(cut.id, str(error)))
-                continue
-            names.add(name)
-            result.written, result.kept = result.written + written, result.kept + (not written)
-        write_jsonl(folder / "rejected.jsonl", map(Rejection.to_dict, result.rejected))
-        if clips.turbo and names:  # The trainer compares this with its own tokenizer.
+                if clips.write(cut, path):
+                    outcome.files.append(path)
+                names.add(path.name)
+        write_jsonl(
+            folder / "rejected.jsonl", (Rejection(*each).to_dict() for each in outcome.left_out.items())
+        )
+        outcome.require_any()
+        if clips.turbo:  # The trainer compares this with its own tokenizer.
             with replacing(folder / "preprocess_meta.json") as scratch:
                 scratch.write_text(json.dumps({"tokenizer_len": clips.text_vocab_size}))
-    except OSError as error:
-        raise DataError(
-            f"Cannot write to {folder}: {error.strerror}. Finished files are kept: mend that and run again."
-        ) from error
-    if not names:
-        reasons = describe_rejections(result.rejected) if result.rejected else "There are no cuts."
-        raise DataError(f"Nothing was exported. {reasons}")
     if others := sorted(path.name for path in folder.glob("*.pt") if path.name not in names):
         _log.warning(
             f"{folder} also holds {len(others):,} file(s) that are not of this export, such as {others[0]}. "
             "The trainer reads those too: remove them if they are out of date."
         )
-    return result
+    return outcome
 
 
 class _Clips(VoiceCloningDataset):

@@ -10,7 +10,7 @@ import torch
 
 from lhotse_ext.errors import ConfigError, DataError
 from lhotse_ext.extras import require
-from lhotse_ext.models.devices import exact_inference, length_sorted_batches
+from lhotse_ext.models.devices import exact_inference, in_batches
 from lhotse_ext.models.mel import HOP, SAMPLING_RATE, WINDOW
 from lhotse_ext.models.sources import ModelSource, read_tensors, weights_hash
 
@@ -61,13 +61,19 @@ class S3Tokenizer:
             windows = [
                 each for mel, result in zip(mels, results, strict=True) for each in _windows(mel, result)
             ]
-            for batch in length_sorted_batches([mel.shape[1] for mel, _, _ in windows], self.batch_frames):
-                padded, lengths = package.padding([windows[i][0] for i in batch])
-                codes = self._network.quantize(padded, lengths.to(self._device))[0].cpu().numpy()
-                for i, row in zip(batch, codes, strict=True):
-                    _, skipped, target = windows[i]
-                    target[:, 0] = row[skipped : skipped + len(target)]
+            pieces = [mel for mel, _, _ in windows]
+            lengths = [mel.shape[1] for mel in pieces]
+            rows = in_batches(
+                lengths, self.batch_frames, lambda batch: self._quantize([pieces[i] for i in batch])
+            )
+        for (_, skipped, target), row in zip(windows, rows, strict=True):
+            target[:, 0] = row[skipped : skipped + len(target)]
         return results
+
+    def _quantize(self, mels: list[torch.Tensor]) -> list[np.ndarray]:
+        """Each one's codes, followed by those of its padding."""
+        padded, lengths = _package().padding(mels)
+        return list(self._network.quantize(padded, lengths.to(self._device))[0].cpu().numpy())
 
 
 def count_tokens(num_samples: int) -> int:

@@ -20,7 +20,6 @@ from lhotse_ext.datasets.voice_cloning import VoiceCloningDataset
 from lhotse_ext.exchange.chatterbox import export_chatterbox
 from lhotse_ext.extractors.s3 import S3Extractor, S3ExtractorConfig
 from lhotse_ext.extractors.speaker import SpeakerExtractor, SpeakerExtractorConfig
-from lhotse_ext.fields import detach
 from lhotse_ext.models.s3_untrained import write_untrained_chatterbox
 from lhotse_ext.text import chatterbox_text
 from tests.support import write_cuts
@@ -55,6 +54,12 @@ def rows(batch, name):
     tokens, lengths = batch[f"{name}_tokens"], batch[f"{name}_token_lens"]
     assert tokens.dtype == torch.int64 and (tokens == -1).sum() == tokens.numel() - lengths.sum()
     return [row[:length].tolist() for row, length in zip(tokens, lengths, strict=True)]
+
+
+def without(cut, field):
+    return fastcopy(
+        cut, custom={key: value for key, value in cut.custom.items() if key not in (field, f"{field}_info")}
+    )
 
 
 def files(folder):
@@ -131,7 +136,7 @@ def test_problems_are_named_from_the_manifest(cuts, model):
     quiet = cuts[2].perturb_volume(0.5, affix_id=False)
     broken = [
         cuts[0],
-        detach(cuts[1], "speaker"),
+        without(cuts[1], "speaker"),
         quiet,
         cuts[3].drop_supervisions(),
         cuts[4].pad(2, preserve_id=True),
@@ -142,7 +147,7 @@ def test_problems_are_named_from_the_manifest(cuts, model):
     assert not VoiceCloningDataset(model, max_speech_tokens=89).problems(cuts)
 
     cuts[0].supervisions[0].speaker = None
-    pool = [*cuts.subset(first=4), detach(cuts[4], "s3")]
+    pool = [*cuts.subset(first=4), without(cuts[4], "s3")]
     problems = VoiceCloningDataset(model, prompt_cuts=pool).problems(cuts)
     assert list(problems) == ["clip0", "clip3"] and "no other usable clip of b" in problems["clip3"]
 
@@ -162,13 +167,13 @@ def test_the_export_holds_the_datasets_examples(manifest, cuts, model, tmp_path)
 
     expected = {"speech": torch.int64, "prompt": torch.int64, "speaker": torch.float32}
     assert dtypes() == expected | {"text": torch.int32}
-    assert export_chatterbox(cuts, tmp_path, GPT2).written == 5
+    assert len(export_chatterbox(cuts, tmp_path, GPT2).files) == 5
     assert dtypes() == expected | {"text": torch.int64}
     assert json.loads((tmp_path / "preprocess_meta.json").read_text()) == {"tokenizer_len": 50257}
 
 
 def test_the_export_computes_prompts_that_were_not_stored(cuts, model, tmp_path):
-    bare = cuts.map(lambda cut: detach(cut, "s3_prompt"))
+    bare = [without(cut, "s3_prompt") for cut in cuts]
     export_chatterbox(cuts, tmp_path / "stored", model)
     export_chatterbox(bare, tmp_path / "computed", model)
     assert files(tmp_path / "computed") == files(tmp_path / "stored")
@@ -193,10 +198,13 @@ def test_a_second_export_writes_only_what_is_missing_damaged_or_changed(cuts, mo
     (tmp_path / "clip1.pt").write_bytes((tmp_path / "clip1.pt").read_bytes()[:500])
     cuts[2].supervisions[0].text = "Mended"
     result = export_chatterbox(cuts, tmp_path, model)
-    assert (result.written, result.kept, (tmp_path / "clip0.pt").stat().st_ino) == (3, 2, inode)
+    assert (len(result.files), result.count, (tmp_path / "clip0.pt").stat().st_ino) == (3, 5, inode)
     export_chatterbox(cuts, tmp_path / "fresh", model)
     assert files(tmp_path) == files(tmp_path / "fresh")
-    assert [export_chatterbox(cuts, tmp_path, model, prompt_duration=1.5).written for _ in range(2)] == [5, 0]
+    assert [len(export_chatterbox(cuts, tmp_path, model, prompt_duration=1.5).files) for _ in range(2)] == [
+        5,
+        0,
+    ]
 
 
 def test_any_id_is_exported_inside_the_folder(cuts, model, tmp_path, caplog):
@@ -205,8 +213,8 @@ def test_any_id_is_exported_inside_the_folder(cuts, model, tmp_path, caplog):
         CutSet.from_cuts([fastcopy(cuts[1], id=each) for each in ids]), tmp_path / "out", model
     )
     assert [path.name for path in tmp_path.iterdir()] == ["out"] and len(files(tmp_path / "out")) == 6
-    assert not list((tmp_path / "out").glob(".*")) and "same id" in result.rejected[0].reason
+    assert not list((tmp_path / "out").glob(".*")) and "same id" in result.left_out[".."]
     export_chatterbox(cuts, tmp_path / "out", model)
     assert "also holds 6 file(s)" in caplog.text
-    with pytest.raises(DataError, match=r"(?s)Nothing was exported.*no field 's3'"):
-        export_chatterbox(cuts.map(lambda cut: detach(cut, "s3")), tmp_path / "out", model)
+    with pytest.raises(DataError, match=r"(?s)Nothing is usable.*no field 's3'"):
+        export_chatterbox([without(cut, "s3") for cut in cuts], tmp_path / "out", model)

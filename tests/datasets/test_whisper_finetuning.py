@@ -87,7 +87,13 @@ def test_cuts_and_every_form_of_row_give_the_same_batch(dataset, tmp_path):
     forms = [path, {"path": str(path), "bytes": None}, {"bytes": path.read_bytes()}]
     forms += [SimpleNamespace(get_all_samples=lambda: decoded)]
     table = datasets.Dataset.from_list([row(samples.tolist(), rate=22050)])
-    for rows in [table, table[:1], table[0], *([row() | {"audio": form}] for form in forms)]:
+    for rows in [
+        table,
+        table[:1],
+        table.with_format("numpy")[:1],
+        table[0],
+        *([row() | {"audio": form}] for form in forms),
+    ]:
         torch.testing.assert_close(dict(dataset[rows]), dict(expected), rtol=0, atol=0)
     (collated,) = torch.utils.data.DataLoader(table, collate_fn=dataset)
     assert collated["labels"].equal(expected["labels"])

@@ -26,3 +26,18 @@ def run_script(tmp_path, monkeypatch):
 @pytest.fixture
 def training_log():
     return lambda folder: [json.loads(line) for line in Path(folder, "log.jsonl").read_text().splitlines()]
+
+
+@pytest.fixture
+def check_training(run_script, training_log):
+    """The loss falls, and a run that was stopped in the middle of an epoch takes the same steps."""
+
+    def check(script, **settings):
+        run_script(script, output_dir="whole", **settings)
+        for max_steps in (1, 3):
+            run_script(script, output_dir="parts", max_steps=max_steps, **settings)
+        whole, parts = ([record["loss"] for record in training_log(name)] for name in ("whole", "parts"))
+        assert parts == whole[:3] and sum(whole[-2:]) < sum(whole[:2]) / 2
+        return training_log("whole")
+
+    return check

@@ -23,21 +23,6 @@ def ljspeech(tmp_path):
     return folder
 
 
-@pytest.fixture
-def check_training(run_script, training_log):
-    """The loss falls, and a run that was stopped in the middle of an epoch takes the same steps."""
-
-    def check(script, **settings):
-        run_script(script, output_dir="whole", **settings)
-        for max_steps in (1, 3):
-            run_script(script, output_dir="parts", max_steps=max_steps, **settings)
-        whole, parts = ([record["loss"] for record in training_log(name)] for name in ("whole", "parts"))
-        assert parts == whole[:3] and sum(whole[-2:]) < sum(whole[:2]) / 2
-        return training_log("whole")
-
-    return check
-
-
 @pytest.mark.parametrize("codec", ["s3", "snac"])
 def test_voice_cloning(run_script, check_training, ljspeech, snac_checkpoint, codec):
     shared = {"untrained": "true", "codec": codec, "prompt_duration": 0.5}
