@@ -3,11 +3,8 @@
 import re
 import unicodedata
 
-# Thai, Lao, Tibetan, Myanmar, Khmer, kana and Han: scripts that put no space between words.
-_UNSPACED = re.compile(
-    "[\u0e00-\u0fff\u1000-\u109f\u1780-\u17ff\u3005-\u3007\u3040-\u30ff\u31f0-\u31ff\u3400-\u4dbf\u4e00-\u9fff"
-    "\uf900-\ufaff\uff66-\uff9f\U00020000-\U000323af]"
-)
+from lhotse_ext.text import UNSPACED
+
 # Small kana and the length mark only colour the sound before them.
 _DEPENDENT = set("ぁぃぅぇぉゃゅょゎァィゥェォャュョヮー")
 _SPOKEN_SIGNS = set("#%&@§‰°+=×÷±")  # noqa: RUF001
@@ -36,7 +33,7 @@ def split_words(text: str) -> list[str]:
                 continue
             if previous is None:
                 starts.append(chunk.start())
-            elif not segmented and (_UNSPACED.match(character) or _UNSPACED.match(previous)):
+            elif not segmented and (UNSPACED.match(character) or UNSPACED.match(previous)):
                 starts.append(position)
             previous = character
     starts = [_with_opening_marks(text, start) if index else 0 for index, start in enumerate(starts)]

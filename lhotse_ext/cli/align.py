@@ -37,4 +37,4 @@ def align(
         f"Wrote {output_cuts}: {report.aligned:,} supervisions aligned, {report.kept:,} had words already."
     )
     if report.failed:
-        click.echo(f"{len(report.failed):,} cut(s) could not be aligned, as named above, and have no words.")
+        click.echo(f"{len(report.failed):,} cut(s) could not be aligned, as named above.")

@@ -9,9 +9,9 @@ from lhotse.cut import Cut
 from lhotse_ext.audio import read_cut
 from lhotse_ext.datasets import interleaving, spoken
 from lhotse_ext.datasets.batching import CutDataset, pad
-from lhotse_ext.datasets.checks import check_audio, check_duration, check_field, check_length
+from lhotse_ext.datasets.checks import check_audio, check_duration, check_length
 from lhotse_ext.errors import ConfigError, DataError
-from lhotse_ext.fields import load_field
+from lhotse_ext.fields import check_field, load_field
 from lhotse_ext.models.text_tokenizer import TextTokenizer
 
 

@@ -5,14 +5,15 @@ from collections.abc import Sequence
 from typing import Any, Literal, NamedTuple
 
 import torch
-from lhotse.array import TemporalArray, seconds_to_frames
+from lhotse.array import TemporalArray
 from lhotse.cut import Cut, MixedCut
 from lhotse.utils import fastcopy
 
 from lhotse_ext.datasets.batching import IGNORED, length_mask, pad
-from lhotse_ext.datasets.checks import check_field, transcript
+from lhotse_ext.datasets.checks import transcript
 from lhotse_ext.datasets.interleaving import Word, tokens_by_word
 from lhotse_ext.errors import ConfigError, DataError
+from lhotse_ext.fields import _rows, _true_shift, check_field
 from lhotse_ext.models.text_tokenizer import TextTokenizer
 from lhotse_ext.tokens import ORPHEUS, TokenLayout
 
@@ -62,26 +63,20 @@ def count_frames(cut: Cut, layout: TokenLayout) -> int:
     codes = cut.custom["snac"]
     if (
         not isinstance(codes, TemporalArray)
-        or codes.shape[1:] != [layout.slots]
+        or list(codes.shape[1:]) != [layout.slots]
         or size != layout.codebook_size
     ):
         raise DataError(
             f"The codes have shape {tuple(codes.shape)} and {size} values, but the token layout is for (frames, "
             f"{layout.slots}) and {layout.codebook_size}. Extract them with the 24 kHz SNAC model."
         )
-    frames = min(seconds_to_frames(cut.duration, codes.frame_shift), codes.num_frames - _first_frame(cut))
-    if frames < 1:
-        raise DataError(f"The cut lasts {cut.duration:g} s, which is less than a frame of codes. Remove it.")
-    return frames
+    return len(range(codes.num_frames)[_rows(cut, "snac")])
 
 
 def aligned_words(cut: Cut) -> list[Word]:
     """The cut's words in frames of its codes. Empty unless every transcript of the cut is aligned."""
-    codes = cut.custom["snac"]
-    shift = cut.custom.get("snac_info", {}).get(
-        "frame_shift", codes.frame_shift
-    )  # The manifest's is rounded.
-    origin = codes.start + _first_frame(cut) * shift
+    shift = _true_shift(cut, "snac")
+    origin = cut.custom["snac"].start + _rows(cut, "snac").start * shift  # When the cut's first frame starts.
     words = []
     for item in _word_items(cut):
         start, end = (round((time - origin) / shift) for time in (item.start, item.end))
@@ -140,9 +135,3 @@ def _word_items(cut: Cut) -> list[Any]:
             return []
         items += words
     return items
-
-
-def _first_frame(cut: Cut) -> int:
-    """Of the stored codes, the first that a truncated cut holds."""
-    codes = cut.custom["snac"]
-    return seconds_to_frames(max(0, cut.start - codes.start), codes.frame_shift)

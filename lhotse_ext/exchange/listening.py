@@ -1,5 +1,6 @@
 """``decode``: codes from cuts, from exports or from a model's output, as audio files to listen to."""
 
+import io
 import logging
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from functools import cache, partial
@@ -104,11 +105,12 @@ def decode(
                     raise DataError("It holds no audio ids. Check the token layout.")
                 name = model or item.provenance.get("model") or SnacExtractorConfig().model
                 codec = codec_of(name, item.provenance.get("weights"))
-                audio = codec.decode(codes, item.duration)
+                audio, wav = codec.decode(codes, item.duration).clip(-1, 1), io.BytesIO()
+                soundfile.write(wav, audio, codec.sampling_rate, "PCM_16", format="WAV")
                 with replacing(path := folder / f"{file_stem(item.id)}.wav") as scratch:
-                    soundfile.write(scratch, audio.clip(-1, 1), codec.sampling_rate, "PCM_16", format="WAV")
+                    scratch.write_bytes(wav.getbuffer())
                 outcome.files.append(path)
-    if missing:
+    if missing and outcome.count + len(outcome.left_out) != limit:
         raise ConfigError(f"No item has the id {', '.join(map(repr, sorted(missing)))}. Check the spelling.")
     outcome.require_any()
     return outcome

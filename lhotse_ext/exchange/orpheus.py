@@ -87,5 +87,8 @@ class OrpheusFile:
     def __iter__(self) -> Iterator[tuple[str, list[int]]]:
         columns = [name for name in ("id", "input_ids") if name in self._file.schema_arrow.names]
         rows = (row for group in self._file.iter_batches(64, columns=columns) for row in group.to_pylist())
-        for number, row in enumerate(rows):
-            yield str(row.get("id", f"{self._path.stem}-{number:06d}")), row["input_ids"]
+        try:
+            for number, row in enumerate(rows):
+                yield str(row.get("id", f"{self._path.stem}-{number:06d}")), row["input_ids"]
+        except (OSError, ValueError) as error:
+            raise DataError(f"{self._path} is damaged ({error}). Write it again.") from error

@@ -104,7 +104,8 @@ def _item(question: Cut, answer: Cut, tokenizer: TextTokenizer | None) -> dict[s
     # Other aligners list pauses as words without text.
     content.words = [word for word in words if word.word.strip()]
     content.word_tokens = [each for each, word in zip(by_word, words, strict=False) if word.word.strip()]
-    return {"id": question.id, "whisper_features": features, **content.to_dict()}
+    mark = {"untrained": True} if answer.custom.get("snac_info", {}).get("untrained") else {}
+    return {"id": question.id, "whisper_features": features, **content.to_dict(), **mark}
 
 
 def _text(cut: Cut) -> str:

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from lhotse import MonoCut, SupervisionSegment
+from lhotse import Features, MonoCut, SupervisionSegment
 from lhotse.supervision import AlignmentItem
 
 from lhotse_ext import fields
@@ -119,7 +119,33 @@ def _pair(cut_id: str, item: Mapping[str, Any], shards: _Shards) -> tuple[MonoCu
     original = io.BytesIO()
     torch.save(_compact({**item, "whisper_features": item["whisper_features"][..., :0, :]}), original)
     answer = shards.attach(answer, ORIGINAL, np.frombuffer(original.getbuffer(), np.uint8))
-    return shards.attach(question, "whisper", features), shards.attach(answer, "snac", content.codes)
+    question, answer = (
+        shards.attach(question, "whisper", features),
+        shards.attach(answer, "snac", content.codes),
+    )
+    if item.get("untrained") is True:
+        answer.custom["snac_info"]["untrained"] = True
+    return _with_features(question, "whisper", 16000), _with_features(answer, "snac", 24000)
+
+
+def _with_features(cut: MonoCut, name: str, sampling_rate: int) -> MonoCut:
+    """Lhotse cannot time a cut that has neither a recording nor features, so the field is its features too."""
+    array = cut.custom[name].array
+    cut.features = Features(
+        type=name,
+        num_frames=array.shape[0],
+        num_features=array.shape[1],
+        frame_shift=_PROVENANCE[name]["frame_shift"],
+        sampling_rate=sampling_rate,
+        start=0.0,
+        duration=cut.duration,
+        storage_type=array.storage_type,
+        storage_path=array.storage_path,
+        storage_key=array.storage_key,
+        recording_id=cut.id,
+        channels=0,
+    )
+    return cut
 
 
 def _cut(cut_id: str, duration: float, text: str) -> MonoCut:

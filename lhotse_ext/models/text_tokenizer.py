@@ -1,15 +1,9 @@
 """A language model's tokenizer, from the hub, a folder or an object, that never adds or drops a token."""
 
 import os
-from pathlib import Path
 from typing import Any
 
 from lhotse_ext.errors import ConfigError
-from lhotse_ext.models.sources import ModelSource
-
-_REMEDY = (
-    "Pass a hub name such as HuggingFaceTB/SmolLM2-135M-Instruct, a tokenizer.json or a folder that has one."
-)
 
 
 class TextTokenizer:
@@ -22,22 +16,21 @@ class TextTokenizer:
     def __init__(self, source: Any) -> None:
         from tokenizers import Tokenizer
 
+        from lhotse_ext.models.tokenizer_files import load_tokenizer
+
         if isinstance(source, str | os.PathLike):
             self.name = os.fspath(source)
-            content = _find(self.name).read_bytes()
+            self._tokenizer = load_tokenizer(self.name).tokenizer
         elif isinstance(backend := getattr(source, "backend_tokenizer", source), Tokenizer):
             self.name = getattr(source, "name_or_path", "") or type(source).__name__
-            content = backend.to_str().encode()
+            self._tokenizer = Tokenizer.from_str(backend.to_str())
+            self._tokenizer.no_truncation()
+            self._tokenizer.no_padding()
         else:
             raise ConfigError(
-                f"{source!r:.80} is not a tokenizer that gives its tokens' positions. {_REMEDY}"
+                f"{source!r:.80} is not a tokenizer that gives its tokens' positions. Pass a hub name, a "
+                "tokenizer.json or its folder, or a fast tokenizer of transformers."
             )
-        try:
-            self._tokenizer = Tokenizer.from_buffer(content)
-        except ValueError as error:
-            raise ConfigError(f"Cannot load the tokenizer {self.name!r} ({error}). {_REMEDY}") from error
-        self._tokenizer.no_truncation()
-        self._tokenizer.no_padding()
         self.vocab_size: int = max(self._tokenizer.get_vocab().values()) + 1
 
     def encode(self, text: str) -> tuple[list[int], list[int]]:
@@ -47,17 +40,5 @@ class TextTokenizer:
         encoding = self._tokenizer.encode(text, add_special_tokens=False)
         return encoding.ids, [end for _, end in encoding.offsets]
 
-    def decode(self, ids: list[int]) -> str:
-        return self._tokenizer.decode(ids)
-
     def id_of(self, token: str) -> int | None:
         return self._tokenizer.token_to_id(token)
-
-
-def _find(name: str) -> Path:
-    if (path := Path(name).expanduser()).is_file():
-        return path
-    source = ModelSource(name, _REMEDY)
-    if (found := source.find("tokenizer.json")) is None:
-        raise source.error("it has no tokenizer.json")
-    return found

@@ -1,0 +1,48 @@
+"""From a corpus of transcribed speech to the manifest that train.py reads."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+from lhotse_ext import ConfigError, OrpheusDataset, SnacExtractor, SnacExtractorConfig, extract, prepare
+from lhotse_ext.training import script
+
+
+@dataclass(kw_only=True)
+class Config:
+    data_dir: Path
+    tokenizer: str
+    layout: Literal["orpheus", "after_tokenizer"]
+    speaker_prefix: bool
+    remove_repeated_frames: bool
+    corpus: Path
+    part: str | None
+    snac: str
+
+
+@script(Config)
+def main(config: Config) -> None:
+    """Give each clip its SNAC codes and the length of its sequence."""
+    folder = config.data_dir
+    dataset = OrpheusDataset(
+        config.tokenizer,
+        layout=config.layout,
+        speaker_prefix=config.speaker_prefix,
+        remove_repeated_frames=config.remove_repeated_frames,
+    )
+    corpus = prepare(config.corpus, folder / "prepared")
+    if (cuts := corpus.parts.get(config.part or "")) is None:
+        parts = ", ".join(name or "null" for name in corpus.parts)
+        raise ConfigError(f"Set part to one that {config.corpus} has: {parts}.")
+    if corpus.rejected:
+        print(
+            f"{len(corpus.rejected):,} row(s) cannot be used: see {folder / 'prepared' / 'rejected.jsonl'}."
+        )
+
+    cuts = extract(cuts, {"snac": SnacExtractor(SnacExtractorConfig(config.snac))}, folder / "extracted")
+    cuts.map(dataset.with_num_tokens).to_file(folder / "cuts.jsonl.gz")
+    print(f"The cuts are ready in {folder}.")
+
+
+if __name__ == "__main__":
+    main()

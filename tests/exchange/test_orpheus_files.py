@@ -1,0 +1,82 @@
+import json
+
+import datasets
+import numpy as np
+import pytest
+import soundfile
+import torch
+from lhotse import CutSet
+from snac import SNAC
+
+from lhotse_ext import OrpheusDataset, TokenLayout, export_orpheus, export_speech_to_speech
+from tests.spoken import answer, blank_cut, pairs, random_codes, run, tokenizer
+
+
+@pytest.fixture
+def coded(tmp_path, snac):
+    """A cut whose codes claim to come from the test's SNAC model."""
+    cut = answer(tmp_path, "../a b", "Hello", random_codes(3), **snac.provenance())
+    CutSet.from_cuts([cut]).to_file(tmp_path / "cuts.jsonl")
+    return cut
+
+
+@pytest.mark.parametrize("output", ["folder", "file.parquet"])
+def test_load_dataset_opens_the_dataset_s_sequences(tmp_path, output, caplog):
+    cuts = pairs(tmp_path)[1]
+    (cuts + CutSet.from_cuts([blank_cut(tmp_path, "bare", 0.2, "Hello")])).to_file(tmp_path / "cuts.jsonl")
+    tokenizer().save(str(tmp_path / "tokenizer.json"))
+    options = ["--tokenizer", tmp_path, "--speaker-prefix", "--mask-prompt"]
+    assert "1 were left out" in run("export", "orpheus", tmp_path / "cuts.jsonl", tmp_path / output, *options)
+    assert "'bare' is left out" in caplog.text and "does not fit" in caplog.text
+
+    path = str(tmp_path / output)
+    source = {"path": path} if output == "folder" else {"path": "parquet", "data_files": path}
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(datasets.config, "HF_UPDATE_DOWNLOAD_COUNTS", False)
+        rows = datasets.load_dataset(**source, split="train", cache_dir=tmp_path / "cache")
+    dataset = OrpheusDataset(tokenizer(), speaker_prefix=True, mask_prompt=True)
+    for row, cut in zip(rows, cuts, strict=True):
+        assert row == {"id": cut.id} | {key: value[0].tolist() for key, value in dataset[[cut]].items()}
+
+
+def test_an_export_of_nothing_usable_fails_and_writes_nothing(tmp_path):
+    pairs(tmp_path)[0].to_file(tmp_path / "cuts.jsonl")
+    tokenizer().save(str(tmp_path / "tokenizer.json"))
+    output = run(
+        "export", "orpheus", tmp_path / "cuts.jsonl", tmp_path / "out", "--tokenizer", tmp_path, status=1
+    )
+    assert "no field 'snac'" in output and not list((tmp_path / "out").iterdir())
+
+
+def test_every_kind_of_source_decodes_to_snac_s_own_audio(tmp_path, coded, snac, monkeypatch, caplog):
+    monkeypatch.setattr(torch, "randn", torch.zeros)  # The decoder's noise.
+    codes = torch.from_numpy(random_codes(3)).long()
+    levels = [codes[:, slots].reshape(1, -1) for slots in ([0], [1, 4], [2, 3, 5, 6])]
+    expected = SNAC.from_pretrained(snac.config.model).decode(levels)[0, 0].detach().clamp(-1, 1).numpy()
+
+    dataset = OrpheusDataset(tokenizer(), layout="after_tokenizer")
+    export_orpheus([coded], dataset, tmp_path / "orpheus")
+    export_speech_to_speech([pairs(tmp_path)[0][0].with_id(coded.id)], [coded], tmp_path / "pairs.pt")
+    generated = [1, *TokenLayout().codes_to_ids(codes).tolist(), 128266]
+    (tmp_path / "generated.txt").write_text(f"{json.dumps(generated)}\nnot ids\n")
+    for source, options, length in [
+        ("cuts.jsonl", [], coded.num_samples),
+        ("orpheus", [], 3 * 2048),
+        ("pairs.pt", ["--snac", snac.config.model], 3 * 2048),
+        ("generated.txt", ["--snac", snac.config.model], 3 * 2048),
+    ]:
+        run("decode", tmp_path / source, tmp_path / f"{source}-audio", *options)
+        (path,) = (tmp_path / f"{source}-audio").iterdir()
+        audio, rate = soundfile.read(path)
+        assert (len(audio), rate) == (length, 24000)
+        np.testing.assert_allclose(audio, expected[:length], atol=1e-3)
+    assert all(each in caplog.text for each in ("UNTRAINED", "unfinished frame", "'generated-2' is left out"))
+
+
+def test_decode_refuses_other_weights_an_unknown_id_and_a_damaged_file(tmp_path, coded):
+    assert "No item has the id 'x'" in run("decode", tmp_path / "cuts.jsonl", tmp_path, "--id", "x", status=2)
+    coded.snac_info["weights"] = "other"
+    CutSet.from_cuts([coded]).to_file(tmp_path / "cuts.jsonl")
+    assert "would give noise" in run("decode", tmp_path / "cuts.jsonl", tmp_path, status=2)
+    (tmp_path / "bad.parquet").write_bytes(b"PAR1")
+    assert "not a Parquet file" in run("decode", tmp_path / "bad.parquet", tmp_path, status=1)

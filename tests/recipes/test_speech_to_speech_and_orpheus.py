@@ -1,0 +1,60 @@
+"""Both recipes as their READMEs run them, at a tiny size."""
+
+import json
+
+import pytest
+from lhotse import CutSet
+
+from tests.spoken import run, tokenizer
+from tests.support import write_cuts
+
+SMALL = {"width": 16, "layers": 1, "learning_rate": 0.1, "epochs": 5}
+
+
+@pytest.fixture
+def settings(tmp_path):
+    """Writes a corpus of three pairs, and a tokenizer."""
+    write_cuts(tmp_path / "download", [0.5, 0.6, 0.4, 0.7, 0.3, 0.5])
+    rows = [
+        {"id": f"pair{i}", "question_audio": f"clip{i}.wav", "question": "Why?"}
+        | {"answer_audio": f"clip{i + 3}.wav", "answer": text}
+        for i, text in enumerate(["The sky", "is", "blue"])
+    ]
+    (tmp_path / "download/pairs.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    tokenizer().save(str(tmp_path / "tokenizer.json"))
+    return {"tokenizer": "tokenizer.json"}
+
+
+def test_speech_to_speech(
+    run_script, training_log, check_training, settings, whisper_checkpoint, snac_checkpoint
+):
+    settings["whisper"] = whisper_checkpoint
+    run_script("speech_to_speech/prepare", snac=snac_checkpoint(), **settings)
+    answer = CutSet.from_file("data/speech_to_speech/cuts_target.jsonl.gz")[0]
+    assert (
+        answer.has_custom("snac")
+        and len(answer.word_tokens) == len(answer.supervisions[0].alignment["word"]) == 2
+    )
+
+    settings |= SMALL | {"max_target_duration": 1.1}
+    log = check_training("speech_to_speech/train", **settings)
+    run_script("speech_to_speech/train", store_embeddings=False, max_steps=2, **settings)
+    assert training_log("exp/speech_to_speech") == log[:2]
+    assert "pair0: The answer has" in run_script(
+        "speech_to_speech/train", max_length=50, status=1, **settings
+    )
+
+    run("export", "speech-to-speech", "data/speech_to_speech", "pairs.pt")
+    run("import", "pairs.pt", "imported")
+    imported = {"data_dir": "imported", "output_dir": "from-file", "tokenizer": "null", "max_steps": 1}
+    run_script("speech_to_speech/train", **settings | imported)
+    assert training_log("from-file")[0]["cuts"] > 0
+
+
+def test_orpheus_tts(run_script, check_training, settings, snac_checkpoint):
+    settings["layout"] = "after_tokenizer"
+    corpus = {"corpus": "download/pairs.jsonl", "snac": snac_checkpoint()}
+    assert "source, target" in run_script("orpheus_tts/prepare", status=2, **corpus, **settings)
+    run_script("orpheus_tts/prepare", part="target", **corpus, **settings)
+    check_training("orpheus_tts/train", max_tokens=120, mask_prompt=True, **settings, **SMALL)
+    assert "needs one speaker" in run_script("orpheus_tts/train", speaker_prefix=True, status=1, **settings)

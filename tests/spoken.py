@@ -1,0 +1,95 @@
+"""Cuts with made-up fields, and a small tokenizer, for the tests of token sequences. No model runs."""
+
+import math
+from functools import cache
+
+import numpy as np
+from click.testing import CliRunner
+from lhotse import CutSet
+from lhotse.supervision import AlignmentItem
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
+
+from lhotse_ext import fields
+from lhotse_ext.cli import main
+from tests.support import write_cut
+
+FRAME = 2048 / 24000
+TEXTS = ["Hello, world!", "The sky is blue.", "Yes"]
+
+
+@cache
+def _trained():
+    tokenizer = Tokenizer(models.BPE())
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = decoders.ByteLevel()
+    alphabet = pre_tokenizers.ByteLevel.alphabet()
+    trainer = trainers.BpeTrainer(special_tokens=["<s>"], initial_alphabet=alphabet, show_progress=False)
+    tokenizer.train_from_iterator(["Hello world The sky is blue"], trainer)
+    tokenizer.post_processor = processors.TemplateProcessing(single="<s> $A", special_tokens=[("<s>", 0)])
+    return tokenizer.to_str()
+
+
+def tokenizer():
+    """Byte-level, and it adds a start token unless told not to, as Llama 3's does."""
+    return Tokenizer.from_str(_trained())
+
+
+def text_ids(text):
+    return tokenizer().encode(text, add_special_tokens=False).ids
+
+
+def with_field(cut, name, array, folder, **info):
+    file, path = fields.ArrayFile(), folder / f"{name}-{len(list(folder.glob('*.h5')))}.h5"
+    file.add("array", array)
+    path.write_bytes(file.close())
+    shift = {"whisper": 0.02, "snac": FRAME}[name]
+    return fields.attach(
+        cut, name, path, "array", array.shape, {"extractor": name, "frame_shift": shift, **info}
+    )
+
+
+def blank_cut(folder, cut_id, duration, text):
+    path = folder / f"{len(list(folder.glob('*.wav')))}.wav"
+    cut = write_cut(path, np.zeros(round(duration * 24000)), 24000, cut_id)
+    cut.supervisions[0].text, cut.supervisions[0].speaker = text, "tara"
+    return cut
+
+
+def answer(folder, cut_id, text, codes, words=(), **info):
+    """:param words: ``(word, start, end)`` in frames."""
+    cut = blank_cut(
+        folder, cut_id, (len(codes) - 0.7) * FRAME, text
+    )  # Lhotse would round the last frame away.
+    if words:
+        items = [AlignmentItem(word, start * FRAME, (end - start) * FRAME) for word, start, end in words]
+        cut.supervisions[0].alignment = {"word": items}
+    return with_field(cut, "snac", np.array(codes, np.int16), folder, **info)
+
+
+def random_codes(frames, seed=0):
+    return np.random.default_rng(seed).integers(0, 4096, (frames, 7)).astype(np.int16)
+
+
+def pairs(folder):
+    """Three pairs. The first two answers have word times."""
+    words = [
+        [("Hello,", 1, 3), ("world!", 4, 6)],
+        [("THE", 0, 1), ("SKY", 1, 3), ("", 3, 5), ("IS", 5, 6), ("BLUE", 6, 9)],
+        [],
+    ]
+    questions, answers = [], []
+    for number, (duration, frames) in enumerate([(0.5, 7), (0.31, 9), (0.8, 4)]):
+        features = np.random.default_rng(number).normal(size=(math.ceil(duration * 50), 8)).astype(np.float16)
+        question = blank_cut(folder, f"pair{number}", duration, f"Question {number}?")
+        questions.append(with_field(question, "whisper", features, folder))
+        answers.append(
+            answer(folder, question.id, TEXTS[number], random_codes(frames, number), words[number])
+        )
+    return CutSet.from_cuts(questions), CutSet.from_cuts(answers)
+
+
+def run(*arguments, status=0):
+    """``lhotse-ext`` in this process."""
+    result = CliRunner().invoke(main, list(map(str, arguments)), catch_exceptions=False)
+    assert result.exit_code == status, result.output
+    return result.output
