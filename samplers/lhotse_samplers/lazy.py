@@ -64,7 +64,10 @@ def replayable(node: Any, key: int, epoch: int) -> Iterable[Cut]:
     for name in fields.keys() & _INPUT:
         fields[name] = replayable(fields[name], derive_key(key, name == "mix_in_cuts"), epoch)
     for name in fields.keys() & _INPUTS:
-        fields[name] = [replayable(child, derive_key(key, i), epoch) for i, child in enumerate(fields[name])]
+        children = fields[name]
+        if fields.get("shuffle_iters"):  # any earlier look at the CutSet has reordered them in place
+            children = sorted(children, key=lambda child: str(getattr(child, "path", "")))
+        fields[name] = [replayable(child, derive_key(key, i), epoch) for i, child in enumerate(children)]
     for name in fields.keys() & _PASS_COUNTERS:
         fields[name] = epoch
     if isinstance(node, LazyShuffler):

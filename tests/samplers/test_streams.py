@@ -102,3 +102,13 @@ def test_only_a_window_or_two_is_read_ahead(files):
     cuts = CutSet.from_file(files[0]).repeat().filter(lambda cut: read.append(cut) or True)
     consumed = len(flat(run(SingleCutSampler(cuts, max_cuts=5, buffer_size=50, shuffle=True), 30)))
     assert consumed < len(read) <= consumed + 100
+
+
+def test_ranks_agree_about_files_that_each_has_looked_at_before(files):
+    seen = []
+    for rank in range(4):
+        random.seed(rank)
+        cuts = PIPELINES["shuffled files"](files)
+        next(iter(cuts))
+        seen += flat(run(SingleCutSampler(cuts, max_cuts=3, world_size=4, rank=rank)))
+    assert sorted(seen) == sorted(CutSet.from_files(files).ids)
