@@ -51,6 +51,8 @@ class PlannedSampler(CutSampler):
         self._group_by_length = bool(shuffle if group_by_length is None else group_by_length)
         self._buffer_size = None if buffer_size is None else whole_number("buffer_size", buffer_size, least=1)
         self._source = open_source(*sides)
+        if world_size > 1 and not isinstance(self._source, IndexedSource):
+            self._source.check_shared()
         self._position = Position()
         #: The loaded position, until the first ``set_epoch`` after the load.
         self._restored: Position | None = None

@@ -83,11 +83,28 @@ def replayable(node: Any, key: int, epoch: int) -> Iterable[Cut]:
 
 def repeats_ids(node: Any) -> bool:
     """Whether a lazy CutSet was built to give the same ids again and again."""
-    if isinstance(node, LazyInfiniteApproximateMultiplexer):
-        return True
-    if isinstance(node, LazyRepeater) and node.preserve_id:
-        return True
-    return _is_node(node) and any(map(repeats_ids, _children(node)))
+    return any(
+        isinstance(each, LazyInfiniteApproximateMultiplexer)
+        or (isinstance(each, LazyRepeater) and each.preserve_id)
+        for each in _nodes(node)
+    )
+
+
+def splits_itself(node: Any) -> bool:
+    """Whether a lazy CutSet gives each rank only a share of its cuts."""
+    return any(vars(each).get("split_for_dataloading") for each in _nodes(node))
+
+
+def process_seed(node: Any) -> str | None:
+    """A lazy CutSet's ``"trng"`` or ``"randomized"``: a seed that each process resolves for itself."""
+    return next((seed for each in _nodes(node) if isinstance(seed := vars(each).get("seed"), str)), None)
+
+
+def _nodes(node: Any) -> Iterator[Any]:
+    if _is_node(node):
+        yield node
+        for child in _children(node):
+            yield from _nodes(child)
 
 
 def _is_node(node: Any) -> bool:

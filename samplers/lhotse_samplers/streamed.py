@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+import warnings
 import zlib
 from collections.abc import Callable, Iterable, Iterator
 from itertools import chain, islice, zip_longest
@@ -13,7 +14,7 @@ from lhotse.cut import Cut
 
 from lhotse_samplers.budget import Budget, Length
 from lhotse_samplers.hashing import derive_key, permutation
-from lhotse_samplers.lazy import repeats_ids, replayable
+from lhotse_samplers.lazy import process_seed, repeats_ids, replayable, splits_itself
 from lhotse_samplers.lengths import length_of
 from lhotse_samplers.plan import Settings, plan_epoch, skip
 from lhotse_samplers.state import Fingerprint, Position, other_data
@@ -35,6 +36,21 @@ class StreamedSource:
         self._predicates: list[Callable[[Cut], bool]] = []
         #: How many items the filters have turned down in the latest pass.
         self.rejected = 0
+
+    def check_shared(self) -> None:
+        """Dealing a stream to several ranks loses cuts unless all of them see the same one."""
+        alone = "world_size=1 and rank=0, so that each rank batches a stream of its own"
+        if any(map(splits_itself, self._sides)):
+            raise ValueError(
+                "With split_for_dataloading=True the cuts are split among the ranks already, and the sampler "
+                f"would split them again and lose most. Turn that off, or give the sampler {alone}."
+            )
+        if seed := next(filter(None, map(process_seed, self._sides)), None):
+            warnings.warn(
+                f"With seed={seed!r} the ranks may see different streams, and then lose or repeat cuts and "
+                f"take unequal numbers of steps. Give the CutSet an integer seed, or the sampler {alone}.",
+                stacklevel=4,
+            )
 
     def filter(self, predicate: Callable[[Cut], bool]) -> None:
         self._predicates.append(predicate)

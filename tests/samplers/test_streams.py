@@ -112,3 +112,20 @@ def test_ranks_agree_about_files_that_each_has_looked_at_before(files):
         next(iter(cuts))
         seen += flat(run(SingleCutSampler(cuts, max_cuts=3, world_size=4, rank=rank)))
     assert sorted(seen) == sorted(CutSet.from_files(files).ids)
+
+
+def test_a_stream_that_splits_itself_is_not_split_again(files):
+    shar(files)
+    cuts = CutSet.from_shar(in_dir=files[0].parent / "shar", split_for_dataloading=True).filter(anything)
+    with pytest.raises(ValueError, match="split_for_dataloading.*world_size=1"):
+        SingleCutSampler(cuts, max_cuts=3, world_size=2, rank=0)
+    assert len(flat(run(SingleCutSampler(cuts, max_cuts=3, world_size=1, rank=0)))) == 40
+
+
+@pytest.mark.parametrize("seed", ["trng", "randomized"])
+def test_several_ranks_are_warned_of_a_seed_that_differs_between_them(seed, files, recwarn):
+    cuts = CutSet.mux(*map(CutSet.from_file, files), seed=seed).filter(anything)
+    SingleCutSampler(cuts, max_cuts=3)
+    assert not [each for each in recwarn if seed in str(each.message)]
+    with pytest.warns(UserWarning, match=f"seed='{seed}' the ranks may see different streams"):
+        SingleCutSampler(cuts, max_cuts=3, world_size=2, rank=0)
