@@ -55,7 +55,7 @@ class Row:
 
     @cached_property
     def _decoded(self) -> tuple[np.ndarray, int]:
-        audio = {"path": self._audio} if isinstance(self._audio, str | os.PathLike) else self._audio
+        audio: Any = {"path": self._audio} if isinstance(self._audio, str | os.PathLike) else self._audio
         try:
             if hasattr(audio, "get_all_samples"):
                 decoded = audio.get_all_samples()

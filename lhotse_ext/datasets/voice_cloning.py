@@ -59,12 +59,13 @@ class VoiceCloningDataset(CutDataset):
 
         if not 0 < prompt_duration < math.inf:
             raise ConfigError(f"prompt_duration must be above 0 seconds, not {prompt_duration}.")
-        self._tokenizer, self._end_of_text = load_tokenizer(os.fspath(tokenizer))
+        self._tokenizer, end = load_tokenizer(os.fspath(tokenizer))
         has_space = self._tokenizer.token_to_id(_SPACE) is not None
         self.turbo = not has_space if turbo is None else turbo
-        if self._end_of_text is None if self.turbo else not has_space:
+        if (end is None) if self.turbo else (not has_space):
             kind, token = ("Turbo", "an end-of-text token") if self.turbo else ("The standard model", _SPACE)
             raise ConfigError(f"{kind} needs a tokenizer with {token}, which {os.fspath(tokenizer)!r} lacks.")
+        self._text_ending = [end] if self.turbo and end is not None else []
         self._codec, self._prompt_duration, self._seed = codec, prompt_duration, seed
         self._max_text_tokens, self._max_speech_tokens = max_text_tokens, max_speech_tokens
         self._others = None if prompt_cuts is None else SpeakerClips(filter(self._has_voice, prompt_cuts))
@@ -117,7 +118,7 @@ class VoiceCloningDataset(CutDataset):
     def _text_tokens(self, cut: Cut) -> list[int]:
         text = chatterbox_text(transcript(cut), turbo=self.turbo)
         ids = self._tokenizer.encode(text if self.turbo else text.replace(" ", _SPACE)).ids
-        return [*ids, self._end_of_text] if self.turbo else ids
+        return ids + self._text_ending
 
     def _layout(self, cut: Cut) -> TokenLayout:
         info = check_field(cut, self._codec)

@@ -1,6 +1,7 @@
 """The token ids that Whisper is fine-tuned on."""
 
 import re
+from typing import Any
 
 from lhotse_ext.errors import ConfigError, DataError
 from lhotse_ext.models.sources import ModelSource
@@ -59,5 +60,6 @@ class WhisperLabels:
             )
         return [self._id(code), self._task] if self.multilingual else []
 
-    def _id(self, token: str) -> int:
+    def _id(self, token: str) -> Any:
+        """None for a token that the vocabulary lacks."""
         return self._tokenizer.token_to_id(f"<|{token}|>")

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -99,7 +100,7 @@ def _read_weights(name: str) -> dict[str, torch.Tensor]:
     path = Path(name).expanduser()
     if not path.is_file():
         return ModelSource(name, _REMEDY).tensors(["ve.safetensors"], lambda key: True)
-    tensors = read_tensors(path, lambda key: True)
+    tensors: Any = read_tensors(path, lambda key: True)
     # Resemblyzer keeps the same network in a training checkpoint, with another name for the last layer.
     return {
         key.replace("linear.", "proj."): value for key, value in tensors.get("model_state", tensors).items()
