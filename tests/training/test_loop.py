@@ -36,7 +36,7 @@ def test_the_loss_falls_and_every_cut_comes_once_an_epoch(cuts, tmp_path):
 def test_a_resumed_run_ends_with_the_same_weights(cuts, tmp_path, stop, workers, streamed):
     if streamed:
         cuts.to_file(tmp_path / "cuts.jsonl")
-        cuts = CutSet.from_jsonl_lazy(tmp_path / "cuts.jsonl").resample(8000)
+        cuts = CutSet.from_jsonl_lazy(tmp_path / "cuts.jsonl").filter(bool)
     whole = run(cuts, tmp_path / "whole", warmup_steps=2)
     assert len(run(cuts, tmp_path / "parts", warmup_steps=2, max_steps=stop, num_workers=workers)) == stop
     assert run(cuts, tmp_path / "parts", warmup_steps=2) == whole[stop:]
