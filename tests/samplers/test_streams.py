@@ -117,7 +117,7 @@ def test_ranks_agree_about_files_that_each_has_looked_at_before(files):
 def test_a_stream_that_splits_itself_is_not_split_again(files):
     shar(files)
     cuts = CutSet.from_shar(in_dir=files[0].parent / "shar", split_for_dataloading=True).filter(anything)
-    with pytest.raises(ValueError, match="split_for_dataloading.*world_size=1"):
+    with pytest.raises(ValueError, match=r"split_for_dataloading.*world_size=1"):
         SingleCutSampler(cuts, max_cuts=3, world_size=2, rank=0)
     assert len(flat(run(SingleCutSampler(cuts, max_cuts=3, world_size=1, rank=0)))) == 40
 
