@@ -95,12 +95,16 @@ def _true_length(audio: AudioFile, path: str) -> int | None:
 
 def _untagged_length(audio: AudioFile, path: str) -> int:
     """Without the tag, libsndfile estimates an MP3 file's length from its first frame, and never reads past that."""
-    if _count_samples(path, audio.samplerate) > audio.frames + _MP3_SLACK:
+    counted = _count_samples(path, audio.samplerate)
+    if counted > audio.frames + _MP3_SLACK:
         raise DataError(
             f"{path} has a variable bit rate but does not state its length, so only its start would be read. "
             "Add the length with `ffmpeg -i IN.mp3 -c copy OUT.mp3`."
         )
-    return sum(iter(lambda: len(audio.read(1 << 18, "int16")), 0))
+    length = 0  # Reading stops at the last frame: the decoder fails on much junk after it.
+    while decoded := len(audio.read(min(counted - length, 1 << 18), "int16")):
+        length += decoded
+    return length
 
 
 def _count_samples(mp3: str, rate: int) -> int:

@@ -148,7 +148,7 @@ def _locate(cut: Cut, name: str) -> tuple[Array, Any]:
     if not isinstance(manifest, Array | TemporalArray):
         raise DataError(f"Cut {cut.id!r} has no field {name!r}. Add it with `lhotse-ext extract`.")
     _check_fresh(cut, name, manifest)
-    return (manifest, ...) if isinstance(manifest, Array) else (manifest.array, _rows(cut, name))
+    return (manifest, ...) if isinstance(manifest, Array) else (manifest.array, spanned_frames(cut, name))
 
 
 def _only_track(cut: MixedCut, name: str) -> MixTrack:
@@ -166,19 +166,20 @@ def _load_padded(cut: MixedCut, name: str, pad_value: float | None) -> np.ndarra
         return array
     if pad_value is None:
         pad_value = -1 if array.dtype.kind == "i" else 0
-    shift = _true_shift(track.cut, name)
+    shift = true_frame_shift(track.cut, name)
     before = seconds_to_frames(track.offset, shift)
     after = max(0, math.ceil(cut.duration / shift - 1e-6) - before - len(array))
     return np.pad(array, [(before, after)] + [(0, 0)] * (array.ndim - 1), constant_values=pad_value)
 
 
-def _true_shift(cut: DataCut, name: str) -> float:
+def true_frame_shift(cut: DataCut, name: str) -> float:
+    """The model's own seconds between the frames of a field."""
     return cut.custom.get(f"{name}_info", {}).get("frame_shift") or cut.custom[name].frame_shift
 
 
-def _rows(cut: DataCut, name: str) -> slice:
+def spanned_frames(cut: DataCut, name: str) -> slice:
     """The frames that ``cut`` spans: at least one, and all that are left if it reaches the array's end."""
-    manifest, shift = cut.custom[name], _true_shift(cut, name)
+    manifest, shift = cut.custom[name], true_frame_shift(cut, name)
     start, end = cut.start - manifest.start, cut.start + cut.duration - manifest.start
     if start < -_SLACK or end > manifest.duration + manifest.frame_shift / 2:
         raise _stale(cut, name, f"was extended beyond {manifest.start:g}-{manifest.end:g} s")

@@ -13,7 +13,7 @@ from lhotse_ext.datasets.batching import IGNORED, length_mask, pad
 from lhotse_ext.datasets.checks import transcript
 from lhotse_ext.datasets.interleaving import Word, tokens_by_word
 from lhotse_ext.errors import ConfigError, DataError
-from lhotse_ext.fields import _rows, _true_shift, check_field
+from lhotse_ext.fields import check_field, spanned_frames, true_frame_shift
 from lhotse_ext.models.text_tokenizer import TextTokenizer
 from lhotse_ext.tokens import ORPHEUS, TokenLayout
 
@@ -70,13 +70,15 @@ def count_frames(cut: Cut, layout: TokenLayout) -> int:
             f"The codes have shape {tuple(codes.shape)} and {size} values, but the token layout is for (frames, "
             f"{layout.slots}) and {layout.codebook_size}. Extract them with the 24 kHz SNAC model."
         )
-    return len(range(codes.num_frames)[_rows(cut, "snac")])
+    return len(range(codes.num_frames)[spanned_frames(cut, "snac")])
 
 
 def aligned_words(cut: Cut) -> list[Word]:
     """The cut's words in frames of its codes. Empty unless every transcript of the cut is aligned."""
-    shift = _true_shift(cut, "snac")
-    origin = cut.custom["snac"].start + _rows(cut, "snac").start * shift  # When the cut's first frame starts.
+    shift = true_frame_shift(cut, "snac")
+    origin = (
+        cut.custom["snac"].start + spanned_frames(cut, "snac").start * shift
+    )  # When the cut's first frame starts.
     words = []
     for item in _word_items(cut):
         start, end = (round((time - origin) / shift) for time in (item.start, item.end))
