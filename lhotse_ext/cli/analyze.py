@@ -8,9 +8,11 @@ from typing import Any
 import click
 
 from lhotse_ext import analysis
+from lhotse_ext.corpora.manifests import manifest_kind
 
 _INPUT = click.Path(exists=True, path_type=Path)
 _REPORT = click.Path(dir_okay=False, path_type=Path)
+_DATA_SUFFIXES = (".jsonl", ".gz", ".pt", ".pth", ".h5")
 
 
 @click.command()
@@ -48,8 +50,12 @@ def analyze(
     if snac and not html_file:
         raise click.UsageError("--snac decodes audio for the page, so it needs --html FILE.")
     inputs = {each.resolve() for each in (data, target_cuts) if each}
-    if taken := next((each for each in (json_file, html_file) if each and each.resolve() in inputs), None):
-        raise click.UsageError(f"The report would overwrite {taken}. Choose another file.")
+    for file in filter(None, (json_file, html_file)):
+        # As in `--json questions.jsonl.gz answers.jsonl.gz`, where --json was taken for a flag.
+        if file.resolve() in inputs or _holds_data(file):
+            raise click.UsageError(
+                f"The report would overwrite {file}. Give --json and --html a file of their own."
+            )
 
     report = analysis.analyze(data, target_cuts, **options)
     if json_file == Path("-"):
@@ -61,6 +67,10 @@ def analyze(
     if html_file:
         report.write_html(html_file, snac)
     sys.exit(0 if report.ready else 1)
+
+
+def _holds_data(path: Path) -> bool:
+    return path.is_file() and (path.suffix in _DATA_SUFFIXES or manifest_kind(path) is not None)
 
 
 def print_report(report: analysis.Report) -> None:

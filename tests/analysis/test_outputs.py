@@ -182,3 +182,15 @@ def test_a_lists_codes_are_played_through_a_model(items, analyze_items, snac_che
     page = Page(tmp_path / "page.html")
     assert page.sounds() == pytest.approx([30 * 2048 / 24000])
     assert "untrained weights" in page.text and "The codes cannot be played" in page.text
+
+
+@pytest.mark.parametrize("option", ["--json", "--html"])
+@pytest.mark.parametrize("name", ["questions.jsonl.gz", "questions.json"])
+def test_a_report_option_taken_for_a_flag_costs_no_manifest(drafts, tmp_path, option, name):
+    cuts, questions, answers = store(drafts, tmp_path), tmp_path / name, tmp_path / "answers.jsonl"
+    cuts.to_file(questions)
+    cuts.to_file(answers)
+    result = run(option, questions, answers)
+    assert result.exit_code == 2 and "would overwrite" in result.output
+    assert list(CutSet.from_file(questions)) == list(cuts)
+    assert [run(answers, option, tmp_path / "report.json").exit_code for _ in range(2)] == [0, 0]
