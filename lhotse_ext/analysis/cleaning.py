@@ -1,11 +1,12 @@
 """Writing a dataset again without the samples that have errors. Of cuts, only manifests are written."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import chain
 from pathlib import Path
 from typing import Any
 
 import torch
+from lhotse.cut import Cut
 
 from lhotse_ext.analysis.checks import Check
 from lhotse_ext.analysis.clips import Dataset
@@ -63,7 +64,7 @@ def write(
     counts: dict[str, int] = {}
 
     def rows(part: str) -> Iterator[dict[str, Any]]:
-        for cut in items[part]:
+        for cut in _read_again(items[part], part, ledger):
             if ledger.claim(part, str(cut.id)):
                 if cut.is_in_memory:
                     raise ConfigError(
@@ -77,3 +78,19 @@ def write(
             path.parent.mkdir(parents=True, exist_ok=True)
             write_jsonl(path, chain([first], kept_rows))
     return counts
+
+
+def _read_again(cuts: Iterable[Cut], part: str, ledger: Ledger) -> Iterator[Cut]:
+    """Faults are remembered by id, and lazy ``pad()``, ``mix()`` and ``truncate()`` make up new ids in every pass."""
+    changed = ConfigError(
+        "The cuts differ when they are read again, so the faulty ones cannot be left out. "
+        "Write them to a manifest with to_file(), and analyze that."
+    )
+    count = 0
+    for cut in cuts:
+        if not ledger.has(part, str(cut.id)):
+            raise changed
+        count += 1
+        yield cut
+    if count != ledger.count(part):
+        raise changed

@@ -23,6 +23,7 @@ CREATE TABLE arrays (row INTEGER, side TEXT, field TEXT, digest BLOB);
 CREATE TABLE files (path BLOB PRIMARY KEY) WITHOUT ROWID;
 CREATE TABLE barred (part TEXT, id BLOB, PRIMARY KEY (part, id)) WITHOUT ROWID;
 """
+_BY_ID = "CREATE INDEX IF NOT EXISTS by_id ON clips (part, id)"
 
 
 class Ledger:
@@ -98,15 +99,23 @@ class Ledger:
         query = "INSERT OR IGNORE INTO barred VALUES (?, ?)"
         return self._database.execute(query, (part, _encode(clip_id))).rowcount == 1
 
+    def has(self, part: str, clip_id: str) -> bool:
+        self._database.execute(_BY_ID)
+        query = "SELECT 1 FROM clips WHERE part = ? AND id = ?"
+        return self._database.execute(query, (part, _encode(clip_id))).fetchone() is not None
+
+    def count(self, part: str) -> int:
+        return self._database.execute("SELECT count(*) FROM clips WHERE part = ?", (part,)).fetchone()[0]
+
     def repeated_ids(self) -> Iterator[Place]:
-        self._database.execute("CREATE INDEX IF NOT EXISTS by_id ON clips (part, id)")
+        self._database.execute(_BY_ID)
         query = """SELECT row, part, id FROM clips AS later WHERE EXISTS
                    (SELECT 1 FROM clips WHERE part = later.part AND id = later.id AND row < later.row)
                    ORDER BY row"""
         return (place for place, _ in self._select(query))
 
     def unmatched(self, part: str, partner: str) -> Iterator[Place]:
-        self._database.execute("CREATE INDEX IF NOT EXISTS by_id ON clips (part, id)")
+        self._database.execute(_BY_ID)
         query = """SELECT row, part, id FROM clips AS own WHERE part = ? AND NOT EXISTS
                    (SELECT 1 FROM clips WHERE part = ? AND id = own.id) ORDER BY row"""
         return (place for place, _ in self._select(query, part, partner))

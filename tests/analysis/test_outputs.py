@@ -194,3 +194,16 @@ def test_a_report_option_taken_for_a_flag_costs_no_manifest(drafts, tmp_path, op
     assert result.exit_code == 2 and "would overwrite" in result.output
     assert list(CutSet.from_file(questions)) == list(cuts)
     assert [run(answers, option, tmp_path / "report.json").exit_code for _ in range(2)] == [0, 0]
+
+
+@pytest.mark.parametrize(
+    "unstable",
+    [lambda cuts: cuts.truncate(1.0, "start"), lambda cuts: CutSet(iter(cuts))],
+    ids=["ids", "once"],
+)
+def test_no_clean_copy_of_cuts_that_differ_when_read_again(drafts, tmp_path, unstable):
+    drafts[2]["arrays"]["whisper"][0, 0] = np.nan
+    store([each | {"text": None, "words": None} for each in drafts], tmp_path).to_file(tmp_path / "all.jsonl")
+    with pytest.raises(ConfigError, match="differ when they are read again"):
+        analyze(unstable(CutSet.from_file(tmp_path / "all.jsonl")), write_clean=tmp_path / "clean.jsonl")
+    assert not (tmp_path / "clean.jsonl").exists()
