@@ -14,6 +14,7 @@ from lhotse_ext.datasets.speech_to_speech import SpeechToSpeechDataset
 from lhotse_ext.datasets.voice_cloning import VoiceCloningDataset
 from lhotse_ext.datasets.whisper import WhisperFinetuningDataset
 from lhotse_ext.errors import ConfigError, DataError
+from lhotse_ext.exchange.chatterbox import export_chatterbox
 from lhotse_ext.exchange.orpheus import export_orpheus
 from lhotse_ext.exchange.speech_to_speech_export import export_speech_to_speech
 from lhotse_ext.exchange.speech_to_speech_import import import_speech_to_speech
@@ -56,6 +57,7 @@ __all__ = [
     "WhisperFinetuningDataset",
     "align",
     "analyze",
+    "export_chatterbox",
     "export_orpheus",
     "export_speech_to_speech",
     "extract",

@@ -14,7 +14,7 @@ from lhotse.cut.data import DataCut
 from lhotse.utils import compute_num_samples
 
 from lhotse_ext.audio_files import AudioFile, Header, UnknownFormatError, read_header
-from lhotse_ext.errors import DataError
+from lhotse_ext.errors import ConfigError, DataError
 
 #: The longest cut that is read, in seconds. Four hours take 2.3 GB at Whisper's and SNAC's rates together.
 MAX_DURATION = 4 * 3600
@@ -193,6 +193,10 @@ def _blocks_by_lhotse(cut: Cut) -> Iterator[np.ndarray]:
         samples = cut.load_audio()
     except MemoryError:
         raise
+    except ImportError as error:  # Lhotse's resampling and augmentation need torchaudio or scipy.
+        raise ConfigError(
+            f"Lhotse needs another package to load cut {cut.id!r} ({error}). Install it."
+        ) from error
     except Exception as error:  # Lhotse's back ends raise anything from AssertionError to their own types.
         raise DataError(
             f"Lhotse cannot load the audio: {_gist(error)} Replace it or remove the cut."

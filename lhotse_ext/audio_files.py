@@ -102,7 +102,7 @@ def _untagged_length(audio: AudioFile, path: str) -> int:
             "Add the length with `ffmpeg -i IN.mp3 -c copy OUT.mp3`."
         )
     length = 0  # Reading stops at the last frame: the decoder fails on much junk after it.
-    while decoded := len(audio.read(min(counted - length, 1 << 18), "int16")):
+    while length < counted and (decoded := len(audio.read(min(counted - length, 1 << 18), "int16"))):
         length += decoded
     return length
 

@@ -8,11 +8,15 @@ _SHOWN_REJECTIONS = 5
 
 
 class DataError(ValueError):
-    """The data cannot be used as it is. The command exits with status 1."""
+    """The data cannot be used as it is."""
+
+    exit_status = 1
 
 
 class ConfigError(ValueError):
-    """An argument, a setting or a model name is wrong. The command exits with status 2."""
+    """An argument, a setting or a model name is wrong."""
+
+    exit_status = 2
 
 
 @dataclass(frozen=True)

@@ -232,9 +232,3 @@ def _audio(cut: DataCut) -> dict[str, Any]:
 def _open(path: str, process: int) -> h5py.File:
     """Keyed by process, as a handle must not cross a fork. An evicted file closes when its last reader ends."""
     return h5py.File(path, "r", rdcc_nbytes=0)
-
-
-def detach(cut: DataCut, name: str) -> DataCut:
-    """A copy of ``cut`` without the field ``name``."""
-    custom = {key: value for key, value in (cut.custom or {}).items() if key not in (name, f"{name}_info")}
-    return fastcopy(cut, custom=custom or None)

@@ -4,7 +4,7 @@ import soundfile
 import soxr
 from lhotse.utils import fastcopy
 
-from lhotse_ext import DataError, audio, prepare
+from lhotse_ext import ConfigError, DataError, audio, prepare
 from tests.support import speech, write_cut
 
 
@@ -108,3 +108,9 @@ def test_a_file_that_is_not_what_the_manifest_says(tmp_path, spoil, message):
 def test_a_cut_that_cannot_be_read(cuts, change, message):
     with pytest.raises(DataError, match=message):
         audio.read_cut(fastcopy(cuts[0], **change), [16000])
+
+
+def test_a_package_that_lhotse_lacks_is_not_blamed_on_the_cut(cuts, monkeypatch):
+    monkeypatch.setattr("lhotse.Recording.load_audio", lambda *_, **__: __import__("no_such_resampler"))
+    with pytest.raises(ConfigError, match=r"no_such_resampler.*Install it"):
+        audio.read_cut(cuts[0].perturb_volume(2), [16000])

@@ -30,7 +30,7 @@ class _Commands(click.Group):
             return super().invoke(context)
         except (ConfigError, DataError) as error:
             click.echo(f"Error: {error}", err=True)
-            context.exit(2 if isinstance(error, ConfigError) else 1)
+            context.exit(error.exit_status)
         except KeyboardInterrupt:
             click.echo("\nInterrupted. Run the same command again to go on.", err=True)
             context.exit(128 + signal.SIGINT)

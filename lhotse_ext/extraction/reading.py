@@ -12,7 +12,7 @@ from lhotse.cut import Cut
 from lhotse.cut.data import DataCut
 
 from lhotse_ext.audio import read_cut
-from lhotse_ext.errors import DataError
+from lhotse_ext.errors import ConfigError, DataError
 from lhotse_ext.extraction.job import Job
 from lhotse_ext.extraction.keys import rendered_path
 from lhotse_ext.files import replacing
@@ -69,6 +69,8 @@ def _read(job: Job, item: Item, rates: set[int]) -> Audio | DataError:
         audio = read_cut(cut, rates | {cut.sampling_rate} if render else rates)
     except DataError as error:
         return error
+    except ConfigError:
+        raise
     except Exception as error:  # Not the audio's fault, so the run ends instead of rejecting cut after cut.
         raise DataError(
             f"Reading cut {cut.id!r} failed with {error!r}. Finished cuts are kept: run again."

@@ -99,13 +99,3 @@ def in_batches(
                 raise
             limit = len(batch) // 2 * lengths[batch[0]]
     return [results[i] for i in range(len(lengths))]
-
-
-def length_sorted_batches(lengths: Sequence[int], limit: int) -> Iterator[list[int]]:
-    """Indices, longest first, in groups whose count times longest is within ``limit`` or that hold one item."""
-    order = sorted(range(len(lengths)), key=lambda i: -lengths[i])
-    start = 0
-    while start < len(order):
-        size = max(1, limit // lengths[order[start]])
-        yield order[start : start + size]
-        start += size

@@ -48,7 +48,7 @@ def script(config_type: type[Config]) -> Callable[[Callable[[Config], object]], 
                 main(read_config(config_type, path, source.stem, overrides))
             except (ConfigError, DataError) as error:
                 click.echo(f"Error: {error}", err=True)
-                sys.exit(2 if isinstance(error, ConfigError) else 1)
+                sys.exit(error.exit_status)
 
         return command
 

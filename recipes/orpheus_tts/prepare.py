@@ -4,8 +4,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
-from lhotse_ext import ConfigError, OrpheusDataset, SnacExtractor, SnacExtractorConfig, extract, prepare
-from lhotse_ext.training import script
+from lhotse_ext import ConfigError, OrpheusDataset, SnacExtractor, SnacExtractorConfig, extract
+from lhotse_ext.training import prepare_parts, script
 
 
 @dataclass(kw_only=True)
@@ -30,14 +30,10 @@ def main(config: Config) -> None:
         speaker_prefix=config.speaker_prefix,
         remove_repeated_frames=config.remove_repeated_frames,
     )
-    corpus = prepare(config.corpus, folder / "prepared")
-    if (cuts := corpus.parts.get(config.part or "")) is None:
-        parts = ", ".join(name or "null" for name in corpus.parts)
-        raise ConfigError(f"Set part to one that {config.corpus} has: {parts}.")
-    if corpus.rejected:
-        print(
-            f"{len(corpus.rejected):,} row(s) cannot be used: see {folder / 'prepared' / 'rejected.jsonl'}."
-        )
+    parts = prepare_parts(config.corpus, folder / "prepared")
+    if (cuts := parts.get(config.part or "")) is None:
+        names = ", ".join(name or "null" for name in parts)
+        raise ConfigError(f"Set part to one that {config.corpus} has: {names}.")
 
     cuts = extract(cuts, {"snac": SnacExtractor(SnacExtractorConfig(config.snac))}, folder / "extracted")
     cuts.map(dataset.with_num_tokens).to_file(folder / "cuts.jsonl.gz")

@@ -12,9 +12,8 @@ from lhotse_ext import (
     WhisperExtractorConfig,
     align,
     extract,
-    prepare,
 )
-from lhotse_ext.training import script
+from lhotse_ext.training import prepare_parts, script
 
 
 @dataclass(kw_only=True)
@@ -33,15 +32,11 @@ def main(config: Config) -> None:
     """Give the questions Whisper embeddings, and the answers SNAC codes, word times and text tokens."""
     folder = config.data_dir
     dataset = SpeechToSpeechDataset(config.tokenizer, layout="after_tokenizer")
-    corpus = prepare(config.corpus, folder / "prepared")
-    parts = {name.removeprefix("train_"): cuts for name, cuts in corpus.parts.items()}
+    prepared = prepare_parts(config.corpus, folder / "prepared")
+    parts = {name.removeprefix("train_"): cuts for name, cuts in prepared.items()}
     if not {"source", "target"} <= parts.keys():
         raise DataError(
             f"{config.corpus} has no pairs. It needs the columns question_audio and answer_audio."
-        )
-    if corpus.rejected:
-        print(
-            f"{len(corpus.rejected):,} row(s) cannot be used: see {folder / 'prepared' / 'rejected.jsonl'}."
         )
 
     questions, answers = parts["source"], parts["target"]
