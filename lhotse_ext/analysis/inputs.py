@@ -4,9 +4,10 @@ import gzip
 import json
 import os
 import re
+import tarfile
 import zipfile
 import zlib
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from functools import partial
 from itertools import islice
 from pathlib import Path
@@ -26,7 +27,7 @@ from lhotse_ext.pt_lists import load_pt_list
 Source: TypeAlias = CutSet | str | os.PathLike[str]
 
 _MANIFEST = re.compile(r"cuts(?:_(.+))?\.jsonl(?:\.gz)?")
-_BROKEN_FILE = (*MALFORMED, OSError, EOFError, zlib.error)
+_BROKEN_FILE = (*MALFORMED, OSError, EOFError, zlib.error, tarfile.TarError)
 _CUTS_PER_REOPENING = 256  # HDF5 caches the index of every array that was read, until the file is closed.
 
 
@@ -52,7 +53,9 @@ def open_dataset(source: Source, target: Source | None, max_samples: int | None)
     dataset = Dataset(name, [], [each for each in found.values() if isinstance(each, Path)], cuts)
     # A source comes before its target.
     reader = _Reader(dataset, max_samples)
-    dataset.parts = [Part(part, partial(reader.clips, part, cuts[part])) for part in sorted(cuts)]
+    for part in sorted(cuts):
+        is_shar = isinstance(path := found[part], Path) and path.is_dir()
+        dataset.parts.append(Part(part, partial(reader.clips, part, _readable(cuts[part], is_shar))))
     return dataset
 
 
@@ -63,8 +66,8 @@ class _Reader:
         self._dataset, self._limit = dataset, limit
         self._read_ids: dict[str, set[str] | None] = {}  # None for a part that was read to its end.
 
-    def clips(self, part: str, cuts: CutSet) -> Iterator[Clip]:
-        chosen = _readable(cuts) if self._limit is None else self._first(part, _readable(cuts))
+    def clips(self, part: str, cuts: Iterator[Cut]) -> Iterator[Clip]:
+        chosen = cuts if self._limit is None else self._first(part, cuts)
         for number, cut in enumerate(chosen):
             # Before the first cut too, as a file may have changed since this process opened it.
             if number % _CUTS_PER_REOPENING == 0:
@@ -95,7 +98,7 @@ def _with_ids(cuts: Iterator[Cut], wanted: set[str]) -> Iterator[Cut]:
                 return
 
 
-def _readable(cuts: Iterable[Cut]) -> Iterator[Cut]:
+def _readable(cuts: CutSet, is_shar: bool) -> Iterator[Cut]:
     """The cuts up to the first that Lhotse cannot read, and then :class:`UnreadablePart`."""
     count = 0
     try:
@@ -104,6 +107,9 @@ def _readable(cuts: Iterable[Cut]) -> Iterator[Cut]:
                 raise TypeError(f"a {type(cut).__name__} is not a cut")
             count += 1
             yield cut
+        # Where a tar file ends early, Lhotse passes over the rest of its shard in silence.
+        if is_shar and count < (listed := len(cuts)):
+            raise UnreadablePart(f"the tar files hold only {count:,} of the {listed:,} cuts")
     except _BROKEN_FILE as error:
         raise UnreadablePart(f"the manifest breaks off after {count:,} cuts ({error!r:.150})") from error
 

@@ -1,6 +1,7 @@
 """Faults planted in sound cuts, pairs and folders."""
 
 import gzip
+import tarfile
 
 import numpy as np
 import pytest
@@ -238,3 +239,17 @@ def test_a_folder_that_is_no_dataset(tmp_path, name, error, message):
     (tmp_path / name).write_text('{"text": "hello"}\n')
     with pytest.raises(error, match=message):
         analyze(tmp_path)
+
+
+@pytest.mark.filterwarnings("ignore:Found cut with", "ignore:create_index")
+@pytest.mark.parametrize("place", ["offset", "offset_data"])
+def test_a_shar_file_that_breaks_off(drafts, tmp_path, place):
+    (folder := tmp_path / "shar").mkdir()
+    cuts = store([each | {"words": None} for each in drafts], tmp_path)
+    cuts.to_shar(folder, {"whisper": "numpy", "snac": "numpy"}, shard_size=3)
+    assert analyze(folder).ready
+    path = folder / "whisper.000000.tar"
+    with tarfile.open(path) as archive:
+        end = getattr(archive.getmembers()[2], place)
+    path.write_bytes(path.read_bytes()[:end])
+    assert found(analyze(folder)) == {"damaged_file": ("error", [])}
