@@ -51,6 +51,10 @@ class Alignments:
         if end > WRONG_RATE * seconds + SLACK:
             self._ledger.flag(Check.WRONG_FRAME_RATE, place, self._name, _rate_detail(end, seconds, clip))
             return
+        if clip.cut is None and _written_in_seconds(words, end, seconds):
+            detail = f"the last word ends at frame {end * SNAC_FRAME_RATE:.2f} of {seconds:.2f} s, as if in seconds"
+            self._ledger.flag(Check.WRONG_FRAME_RATE, place, self._name, detail)
+            return
 
         covered, reached = 0.0, words[0].start
         for index, word in enumerate(words):
@@ -81,6 +85,13 @@ class Alignments:
             "gaps": self._gaps.summary(),
             "overlaps": self._overlaps,
         }
+
+
+def _written_in_seconds(words: list[Word], end: float, seconds: float) -> bool:
+    """Frames that are not whole numbers, and that all lie within the audio if they are read as seconds."""
+    frames = (word.end * SNAC_FRAME_RATE for word in words)
+    fits = end * SNAC_FRAME_RATE <= seconds + SLACK < math.inf
+    return fits and any(abs(frame - round(frame)) > 1e-6 for frame in frames)
 
 
 def _describe(word: Word) -> str:
