@@ -80,7 +80,9 @@ def _read_words(clip: Clip, entries: Any) -> None:
     if not isinstance(entries, list | tuple) or not all(isinstance(entry, dict) for entry in entries):
         clip.faults.append(malformed(_WORDS, entries, "a list of dicts"))
         return
-    words = []
+    words, codes = [], clip.first("snac")
+    has_offsets = codes is not None and codes.values.min() >= ORPHEUS.audio_start
+    audio_ids = range(ORPHEUS.audio_start, ORPHEUS.vocab_size) if has_offsets else range(0)
     for index, entry in enumerate(entries):
         if missing := [key for key in _WORD_KEYS if entry.get(key) is None]:
             clip.faults.append((Check.MISSING_KEYS, _WORDS, f"word {index} lacks {' and '.join(missing)}"))
@@ -91,9 +93,12 @@ def _read_words(clip: Clip, entries: Any) -> None:
             isinstance(text, str)
             and all(isinstance(frame, int | float) for frame in (start, end))
             and isinstance(tokens, list | tuple | None)
+            and all(type(token) is int and token >= 0 for token in map(_plain, tokens or ()))
         ):
-            clip.faults.append(malformed(_WORDS, entry, "a string, two numbers and a list of tokens"))
+            clip.faults.append(malformed(_WORDS, entry, "a string, two numbers and a list of token ids"))
             return
+        if clashing := [token for token in map(int, tokens or ()) if token in audio_ids]:
+            clip.faults.append((Check.TEXT_IN_AUDIO_RANGE, _WORDS, f"id {clashing[0]}"))
         count = None if tokens is None else len(tokens)
         words.append(Word(text, start / SNAC_FRAME_RATE, end / SNAC_FRAME_RATE, count))
     clip.words = words
