@@ -195,7 +195,7 @@ def _blocks_by_lhotse(cut: Cut) -> Iterator[np.ndarray]:
         raise
     except ImportError as error:  # Lhotse's resampling and augmentation need torchaudio or scipy.
         raise ConfigError(
-            f"Lhotse needs another package to load cut {cut.id!r} ({error}). Install it."
+            f"Lhotse needs another package to load cut {cut.id!r}: {_gist(error)} Install it."
         ) from error
     except Exception as error:  # Lhotse's back ends raise anything from AssertionError to their own types.
         raise DataError(

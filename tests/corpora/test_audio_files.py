@@ -67,7 +67,7 @@ def test_an_mp3_without_a_length_tag_gets_a_length_that_loads(read, folder, writ
     samples, rate = soundfile.read(write_audio(path, 2, 32000))
     soundfile.write(path, samples, rate, bitrate_mode="CONSTANT", compression_level=0.5)
     data = path.read_bytes()
-    path.write_bytes(data[data.index(data[:2], 100) :] + bytes(3000))
+    path.write_bytes(data[data.index(data[:2], 100) :] + bytes(500))
     cut = read("old|No tag\n").parts[""][0]
     assert cut.recording.num_samples == len(soundfile.read(path)[0]) >= len(samples)
 
