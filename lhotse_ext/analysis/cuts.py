@@ -59,7 +59,12 @@ def _read_field(clip: Clip, cut: Cut, name: str, manifest: Manifest, info: Mappi
         clip.faults.append((Check.NEWER_FORMAT, name, f"format {info.get('format')!r}"))
         return
     try:
-        loaded = cut.load_features() if isinstance(manifest, Features) else load_field(cut, name)
+        if isinstance(manifest, Features):
+            loaded = cut.load_features()
+        elif kind or info:
+            loaded = load_field(cut, name)
+        else:  # The user's own array, which may well end a frame before its audio, as wav2vec's do.
+            loaded = cut.load_custom(name)
     except MemoryError:
         raise
     except Exception as error:  # Each of Lhotse's storage back ends raises its own types.

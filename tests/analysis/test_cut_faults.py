@@ -253,3 +253,12 @@ def test_a_shar_file_that_breaks_off(drafts, tmp_path, place):
         end = getattr(archive.getmembers()[2], place)
     path.write_bytes(path.read_bytes()[:end])
     assert found(analyze(folder)) == {"damaged_file": ("error", [])}
+
+
+def test_an_array_of_the_users_own_may_end_a_frame_early(drafts, tmp_path):
+    cuts, writer = store(drafts, tmp_path), NumpyFilesWriter(tmp_path / "own")
+    for cut in cuts:
+        units = np.zeros((8, int(cut.duration * 50) - 1), np.float32)
+        units[-1, -1] = np.nan if cut.id == "c4" else 1
+        cut.units = writer.store_array(cut.id, units, frame_shift=0.02, temporal_dim=1, start=cut.start)
+    assert found(analyze(cuts)) == {"nan": ("error", ["c4"])}
