@@ -1,5 +1,8 @@
 """Reading a cut's transcript, text tokens and words into its clip."""
 
+import math
+from numbers import Real
+
 from lhotse import SupervisionSegment
 from lhotse.cut import Cut
 
@@ -10,6 +13,11 @@ _OVERHANG_SECONDS = 0.1  # Corpora round their segments' times.
 
 
 def read_supervisions(clip: Clip, cut: Cut) -> None:
+    for each in cut.supervisions:
+        times = (each.start, each.duration)
+        if not all(isinstance(time, Real) and math.isfinite(time) for time in times):
+            clip.faults.append(malformed("supervisions", times, "a start and a duration in seconds"))
+            return
     texts = []
     for each in sorted(cut.supervisions, key=lambda each: each.start):
         if not isinstance(each.text, str | None):

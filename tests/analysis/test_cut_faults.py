@@ -262,3 +262,10 @@ def test_an_array_of_the_users_own_may_end_a_frame_early(drafts, tmp_path):
         units[-1, -1] = np.nan if cut.id == "c4" else 1
         cut.units = writer.store_array(cut.id, units, frame_shift=0.02, temporal_dim=1, start=cut.start)
     assert found(analyze(cuts)) == {"nan": ("error", ["c4"])}
+
+
+@pytest.mark.parametrize("times", [{"start": None}, {"duration": "2"}, {"duration": float("nan")}])
+def test_a_supervision_without_proper_times(drafts, tmp_path, times):
+    cuts = store(drafts, tmp_path)
+    cuts[1].supervisions = [fastcopy(cuts[1].supervisions[0], **times)]
+    assert found(analyze(cuts))["malformed_field"] == ("error", ["c1"])
