@@ -24,7 +24,7 @@ A recipe's ``train.py`` is::
 from lhotse_ext.training.config import TrainingConfig
 from lhotse_ext.training.loop import train
 from lhotse_ext.training.models import SmallTransformer, TokenModel
-from lhotse_ext.training.scripts import prepare_parts, read_cuts, read_splits, script
+from lhotse_ext.training.scripts import prepare_parts, read_cuts, read_splits, script, write_cuts
 
 __all__ = [
     "SmallTransformer",
@@ -35,4 +35,5 @@ __all__ = [
     "read_splits",
     "script",
     "train",
+    "write_cuts",
 ]

@@ -3,17 +3,19 @@
 import inspect
 import logging
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import TypeVar
 
 import click
 from lhotse import CutSet
+from lhotse.cut import Cut
 
 from lhotse_ext.configs import from_mapping, load_yaml
 from lhotse_ext.corpora import prepare
 from lhotse_ext.corpora.writing import manifest_path
 from lhotse_ext.errors import ConfigError, DataError, describe_rejections
+from lhotse_ext.files import write_jsonl
 
 Config = TypeVar("Config")
 
@@ -101,3 +103,11 @@ def read_cuts(path: Path) -> CutSet:
         )
         raise ConfigError(f"{path} does not exist. {remedy}.")
     return CutSet.from_jsonl_lazy(path)
+
+
+def write_cuts(path: Path, cuts: Iterable[Cut]) -> None:
+    """Write a manifest whole or not at all. An interrupted ``CutSet.to_file`` leaves a valid but shorter one."""
+    try:
+        write_jsonl(path, (cut.to_dict() for cut in cuts))
+    except OSError as error:
+        raise DataError(f"Cannot write {path} ({error}). Mend that, and run again to go on.") from error

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Literal
 
 from lhotse_ext import ConfigError, OrpheusDataset, SnacExtractor, SnacExtractorConfig, extract
-from lhotse_ext.training import prepare_parts, script
+from lhotse_ext.training import prepare_parts, script, write_cuts
 
 
 @dataclass(kw_only=True)
@@ -36,7 +36,7 @@ def main(config: Config) -> None:
         raise ConfigError(f"Set part to one that {config.corpus} has: {names}.")
 
     cuts = extract(cuts, {"snac": SnacExtractor(SnacExtractorConfig(config.snac))}, folder / "extracted")
-    cuts.map(dataset.with_num_tokens).to_file(folder / "cuts.jsonl.gz")
+    write_cuts(folder / "cuts.jsonl.gz", cuts.map(dataset.with_num_tokens))
     print(f"The cuts are ready in {folder}.")
 
 

@@ -13,7 +13,7 @@ from lhotse_ext import (
     align,
     extract,
 )
-from lhotse_ext.training import prepare_parts, script
+from lhotse_ext.training import prepare_parts, script, write_cuts
 
 
 @dataclass(kw_only=True)
@@ -49,8 +49,8 @@ def main(config: Config) -> None:
     answers = answers.map(dataset.with_text_tokens)
 
     whole = set(questions.ids) & set(answers.ids)  # Extraction may have rejected one side of a pair.
-    questions.filter(lambda cut: cut.id in whole).to_file(folder / "cuts_source.jsonl.gz")
-    answers.filter(lambda cut: cut.id in whole).to_file(folder / "cuts_target.jsonl.gz")
+    write_cuts(folder / "cuts_source.jsonl.gz", questions.filter(lambda cut: cut.id in whole))
+    write_cuts(folder / "cuts_target.jsonl.gz", answers.filter(lambda cut: cut.id in whole))
     print(f"{len(whole):,} pairs are ready in {folder}.")
 
 

@@ -1,10 +1,12 @@
 """Both recipes as their READMEs run them, at a tiny size."""
 
 import json
+from pathlib import Path
 
 import pytest
 from lhotse import CutSet
 
+from lhotse_ext import OrpheusDataset, SpeechToSpeechDataset
 from tests.spoken import run, tokenizer
 from tests.support import write_cuts
 
@@ -58,3 +60,29 @@ def test_orpheus_tts(run_script, check_training, settings, snac_checkpoint):
     run_script("orpheus_tts/prepare", part="target", **corpus, **settings)
     check_training("orpheus_tts/train", max_tokens=120, mask_prompt=True, **settings, **SMALL)
     assert "needs one speaker" in run_script("orpheus_tts/train", speaker_prefix=True, status=1, **settings)
+
+
+@pytest.mark.parametrize(
+    ("recipe", "dataset", "method", "options"),
+    [
+        ("orpheus_tts", OrpheusDataset, "with_num_tokens", {"part": "target"}),
+        ("speech_to_speech", SpeechToSpeechDataset, "with_text_tokens", {"aligner": "null"}),
+    ],
+)
+def test_an_interrupted_preparation_leaves_no_short_manifest(
+    run_script, settings, snac_checkpoint, monkeypatch, recipe, dataset, method, options
+):
+    folder = Path("data", recipe)
+
+    def interrupted(self, cut):
+        is_writing = any(folder.glob("cuts*")) or any(folder.glob(".*.partial"))
+        if is_writing and cut.id == "pair2":
+            raise KeyboardInterrupt
+        return cut
+
+    monkeypatch.setattr(dataset, method, interrupted)
+    settings |= options | {"corpus": "download/pairs.jsonl", "snac": snac_checkpoint()}
+    if recipe == "speech_to_speech":
+        settings["store_embeddings"] = False
+    assert "Aborted" in run_script(f"{recipe}/prepare", status=1, **settings)
+    assert all(len(CutSet.from_file(path).to_eager()) == 3 for path in folder.glob("cuts*"))
