@@ -1,5 +1,5 @@
 data_dir: data/aishell_asr
-part: train             # gives the vocabulary, and is trained on
+part: null              # gives the vocabulary, and is trained on; null: train, or the only one
 
 prepare:
   corpus: download/data_aishell

@@ -40,6 +40,12 @@ def test_aishell_asr(run_script, check_training, tmp_path):
     run_script("aishell_asr/train", m=7, n=6, centered=True, max_steps=1, **SMALL)
 
 
+def test_aishell_asr_takes_a_corpus_without_splits(run_script, training_log, ljspeech):
+    run_script("aishell_asr/prepare", corpus=ljspeech)
+    run_script("aishell_asr/train", max_steps=1, **SMALL)
+    assert training_log("exp/aishell_asr")[0]["cuts"] == 3
+
+
 def test_whisper_finetuning(run_script, training_log, ljspeech):
     """The real whisper-tiny, on one clip and with its encoder frozen, since a step takes seconds."""
     (ljspeech / "metadata.csv").write_text(f"clip0|Why is\nclip1|{'far too long ' * 200}\n")
