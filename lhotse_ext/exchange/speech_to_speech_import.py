@@ -114,6 +114,10 @@ def _pair(cut_id: str, item: Mapping[str, Any], shards: _Shards) -> tuple[MonoCu
         answer.supervisions[0].alignment = {"word": words}
     tokens = {"text_tokens": content.text_tokens, "word_tokens": content.word_tokens}
     answer.custom = {name: value for name, value in tokens.items() if value}
+    if (
+        content.text_tokens and content.answer
+    ):  # So that the tokens are known to be stale if the text changes.
+        answer.custom["tokenized_text"] = content.answer
 
     # Cuts have no place for unknown keys, data types or lists that might be tensors, so the dict itself is kept.
     original = io.BytesIO()

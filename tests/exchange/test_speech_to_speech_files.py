@@ -125,6 +125,17 @@ def test_what_changes_after_an_import_is_exported_and_the_rest_is_kept(tmp_path)
     assert_same(torch.load(tmp_path / "out.pt"), [item | changed])
 
 
+def test_imported_tokens_go_stale_with_their_text(tmp_path):
+    torch.save(foreign_items()[:1], tmp_path / "in.pt")
+    import_speech_to_speech(tmp_path / "in.pt", tmp_path / "cuts")
+    questions, answers = read_pair(tmp_path / "cuts")
+    assert not SpeechToSpeechDataset().problems((questions, answers))
+    answers[0].supervisions[0].text = "Goodbye"
+    assert "stale" in SpeechToSpeechDataset().problems((questions, answers))[answers[0].id]
+    with pytest.raises(DataError, match="stale"):
+        export_speech_to_speech(questions, answers, tmp_path / "out.pt")
+
+
 def test_cuts_give_the_same_batch_after_a_split_export_and_an_import(tmp_path):
     before, output = pairs(tmp_path), tmp_path / "parts" / "pairs.pt"
     assert len(export_speech_to_speech(*before, output, max_bytes=1).files) == 3
