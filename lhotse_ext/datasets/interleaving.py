@@ -67,8 +67,9 @@ def tokens_by_word(
 
 def tokens_by_length(ids: Sequence[int], words: Sequence[str]) -> list[list[int]]:
     """Share out ``ids`` in proportion to the words' lengths: an estimate, for when the tokenizer is unknown."""
-    ends = np.cumsum([len(word) + 3 for word in words])  # Even the shortest word takes a token.
-    return _split(ids, np.rint(ends[:-1] / ends[-1] * len(ids)).astype(int))
+    # Even the shortest word takes a token, but a pause, which other aligners list as a blank word, takes none.
+    ends = np.cumsum([len(word) + 3 if word.strip() else 0 for word in words])
+    return _split(ids, np.rint(ends[:-1] / max(1, ends[-1]) * len(ids)).astype(int))
 
 
 def _split(ids: Sequence[int], boundaries: np.ndarray) -> list[list[int]]:

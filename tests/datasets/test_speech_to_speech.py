@@ -154,3 +154,7 @@ def test_wrong_calls(tmp_path):
     for options in ({"ratio": (0, 3)}, {"ratio": 3}, {"whisper": "openai/whisper-tiny"}):
         with pytest.raises(ConfigError):
             new_dataset(**options)
+
+
+def test_a_pause_gets_no_share_of_the_tokens():
+    assert tokens_by_length([1, 2, 3, 4], ["", "one", "", "two", " "]) == [[], [1, 2], [], [3, 4], []]
