@@ -1,5 +1,6 @@
 """The token ids that Whisper is fine-tuned on."""
 
+import logging
 import re
 from typing import Any
 
@@ -7,6 +8,8 @@ from lhotse_ext.errors import ConfigError, DataError
 from lhotse_ext.models.sources import ModelSource
 
 _ENGLISH_ONLY_END = 50256  # GPT-2's vocabulary. The multilingual one is a token longer.
+
+_log = logging.getLogger(__name__)
 
 
 class WhisperLabels:
@@ -33,6 +36,7 @@ class WhisperLabels:
         if task not in (tasks := ("transcribe", "translate") if self.multilingual else ("transcribe",)):
             raise ConfigError(f"For {source.name!r}, task must be {' or '.join(tasks)}, not {task!r}.")
         self._task, self._language = self._id(task), language
+        self._overruled: set[str] = set()
         try:
             self._prefix(language or "en")
         except DataError as error:
@@ -43,13 +47,26 @@ class WhisperLabels:
         ids = self._tokenizer.encode(text, add_special_tokens=False).ids
         if self._start in ids or self._end in ids:
             raise DataError("The transcript holds Whisper's start or end token. Leave only the words in it.")
+        if self._language and language:
+            self._warn_if_overruled(str(language), self._language)
         return [*self._prefix(self._language or language), self._no_timestamps, *ids, self._end]
+
+    def _warn_if_overruled(self, own: str, chosen: str) -> None:
+        if own not in self._overruled and self._code(own) != self._code(chosen):
+            self._overruled.add(own)
+            _log.warning(
+                f"Clips whose language is {own!r} are labelled as {chosen!r}, which was set for all clips. "
+                "If that is not meant, set language to theirs, or to null (None) for each clip's own."
+            )
+
+    def _code(self, language: str) -> str | None:
+        name = language.strip().lower()
+        return self._codes.get(name) or self._codes.get(re.split("[-_]", name)[0])  # As in zh-CN and en_us.
 
     def _prefix(self, language: str | None) -> list[int]:
         if not language and self.multilingual:
             raise DataError('The clip has no language. Give it one, or set one for all, as in language="en".')
-        name = str(language or "en").strip().lower()
-        code = self._codes.get(name) or self._codes.get(re.split("[-_]", name)[0])  # As in zh-CN and en_us.
+        code = self._code(str(language or "en"))
         if code is None and self.multilingual:
             raise DataError(
                 f"This model has no language {language!r}. Use a code or name such as de or German."

@@ -133,3 +133,9 @@ def test_wrong_calls_are_refused(dataset, tmp_path):
     (tmp_path / "config.json").write_text(json.dumps({"num_mel_bins": 80}))
     with pytest.raises(ConfigError, match=r"neither tokenizer\.json"):
         WhisperFinetuningDataset(tmp_path)
+
+
+def test_overruling_the_clips_own_language_warns_once(caplog):
+    rows = [row(language=language) for language in ("English", "en_us", None, "Chinese", "Chinese")]
+    assert not WhisperFinetuningDataset(TINY, "en").problems(rows)
+    assert len(caplog.messages) == 1 and "'Chinese' are labelled as 'en'" in caplog.text
