@@ -9,6 +9,8 @@ from lhotse_ext.text import UNSPACED
 _DEPENDENT = set("ぁぃぅぇぉゃゅょゎァィゥェォャュョヮー")
 _SPOKEN_SIGNS = set("#%&@§‰°+=×÷±")  # noqa: RUF001
 _LONGEST_SEGMENTED_WORD = 8
+# Dashes and ellipses, which part words even with no space beside them, and often stand for a pause.
+_BREAK = re.compile(r"[\u2014\u2015\u2026]|--|\.\.\.")
 
 
 def is_spoken(character: str) -> bool:
@@ -20,22 +22,25 @@ def is_spoken(character: str) -> bool:
 def split_words(text: str) -> list[str]:
     """The words of ``text`` as written, in order.
 
-    Punctuation stays with the word that it touches, and joins the word before it when it stands alone. In a
-    script without spaces each character is a word, unless spaces already segment the text into words.
+    Punctuation stays with the word that it touches, and joins the word before it when it stands alone. A dash
+    or an ellipsis ends a word. In a script without spaces each character is a word, unless spaces already segment
+    the text into words.
     """
     chunks = text.split()
     segmented = len(chunks) > 1 and all(len(chunk) <= _LONGEST_SEGMENTED_WORD for chunk in chunks)
     starts: list[int] = []
     for chunk in re.finditer(r"\S+", text):
-        previous = None  # The chunk's last spoken character.
+        previous = None  # Where the chunk's last spoken character is.
         for position, character in enumerate(chunk[0], chunk.start()):
             if not _can_start_word(character):
                 continue
             if previous is None:
                 starts.append(chunk.start())
-            elif not segmented and (UNSPACED.match(character) or UNSPACED.match(previous)):
+            elif _BREAK.search(text, previous, position) or (
+                not segmented and UNSPACED.search(text[previous] + character)
+            ):
                 starts.append(position)
-            previous = character
+            previous = position
     starts = [_with_opening_marks(text, start) if index else 0 for index, start in enumerate(starts)]
     return [text[start:end].strip() for start, end in zip(starts, [*starts[1:], None], strict=False)]
 

@@ -18,6 +18,7 @@ from lhotse_ext.alignment.words import split_words
         ("きょうはコーヒー", ["きょ", "う", "は", "コー", "ヒー"]),
         ("ที่นี่", ["ที่", "นี่"]),
         ("नमस्ते दुनिया", ["नमस्ते", "दुनिया"]),
+        ("well—I think--so...no…“yes”", ["well—", "I", "think--", "so...", "no…", "“yes”"]),
         (" ?! ", []),
     ],
 )
