@@ -2,6 +2,7 @@
 
 import io
 import logging
+from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from functools import cache, partial
 from itertools import islice
@@ -97,6 +98,7 @@ def decode(
     outcome = Outcome()
     codec_of = cache(partial(_codec, device=device))
     missing = set(ids)
+    uses: Counter[str] = Counter()
     with writing_in(folder):
         for item in islice((each for each in items if not ids or each.id in ids), limit):
             missing.discard(item.id)
@@ -107,7 +109,9 @@ def decode(
                 codec = codec_of(name, item.provenance.get("weights"))
                 audio, wav = codec.decode(codes, item.duration).clip(-1, 1), io.BytesIO()
                 soundfile.write(wav, audio, codec.sampling_rate, "PCM_16", format="WAV")
-                with replacing(path := folder / f"{file_stem(item.id)}.wav") as scratch:
+                uses[stem := file_stem(item.id)] += 1
+                repeat = f"+{uses[stem]}" if uses[stem] > 1 else ""  # No stem holds a plus sign.
+                with replacing(path := folder / f"{stem}{repeat}.wav") as scratch:
                     scratch.write_bytes(wav.getbuffer())
                 outcome.files.append(path)
     if missing and outcome.count + len(outcome.left_out) != limit:

@@ -80,3 +80,11 @@ def test_decode_refuses_other_weights_an_unknown_id_and_a_damaged_file(tmp_path,
     assert "would give noise" in run("decode", tmp_path / "cuts.jsonl", tmp_path, status=2)
     (tmp_path / "bad.parquet").write_bytes(b"PAR1")
     assert "not a Parquet file" in run("decode", tmp_path / "bad.parquet", tmp_path, status=1)
+
+
+def test_items_with_one_id_are_decoded_to_files_of_their_own(tmp_path, snac_checkpoint):
+    items = [{"id": "a", "snac_tokens": random_codes(frames).ravel().tolist()} for frames in (1, 2)]
+    torch.save(items, tmp_path / "in.pt")
+    run("decode", tmp_path / "in.pt", tmp_path / "out", "--snac", snac_checkpoint())
+    lengths = {path.name: soundfile.info(path).frames for path in (tmp_path / "out").iterdir()}
+    assert lengths == {"a.wav": 2048, "a+2.wav": 4096}
