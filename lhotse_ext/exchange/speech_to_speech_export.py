@@ -100,7 +100,11 @@ def _item(question: Cut, answer: Cut, tokenizer: TextTokenizer | None) -> dict[s
         original = torch.load(io.BytesIO(load_field(answer, ORIGINAL).tobytes()), weights_only=True)
         form = original["whisper_features"]
         features = features.to(form.dtype).reshape(*form.shape[:-2], *features.shape)
-        return content.in_place_of(original) | {"whisper_features": features}
+        # Lhotse renames a cut but not its features, which so keep the id that the import gave.
+        renamed = (
+            {"id": answer.id} if answer.has_features and answer.features.recording_id != answer.id else {}
+        )
+        return content.in_place_of(original) | {"whisper_features": features} | renamed
     # Other aligners list pauses as words without text.
     content.words = [word for word in words if word.word.strip()]
     content.word_tokens = [each for each, word in zip(by_word, words, strict=False) if word.word.strip()]

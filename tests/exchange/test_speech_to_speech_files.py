@@ -125,6 +125,14 @@ def test_what_changes_after_an_import_is_exported_and_the_rest_is_kept(tmp_path)
     assert_same(torch.load(tmp_path / "out.pt"), [item | changed])
 
 
+def test_an_id_that_changes_after_an_import_is_exported(tmp_path):
+    torch.save(foreign_items(), tmp_path / "in.pt")
+    import_speech_to_speech(tmp_path / "in.pt", tmp_path / "cuts")
+    questions, answers = (side.modify_ids("new-{}".format) for side in read_pair(tmp_path / "cuts"))
+    export_speech_to_speech(questions, answers, tmp_path / "out.pt")
+    assert [item["id"] for item in torch.load(tmp_path / "out.pt")] == list(answers.ids)
+
+
 def test_imported_tokens_go_stale_with_their_text(tmp_path):
     torch.save(foreign_items()[:1], tmp_path / "in.pt")
     import_speech_to_speech(tmp_path / "in.pt", tmp_path / "cuts")
