@@ -39,6 +39,7 @@ class SpeechToSpeechDataset(CutDataset):
     :param layout: ``"orpheus"``, ``"after_tokenizer"`` for any other language model, or a :class:`TokenLayout`.
     :param whisper: a ``WhisperExtractor`` that computes the embeddings on the fly. Without one, the questions'
         field ``whisper`` is read.
+    :param whisper_width: the width that the model takes. A question with a field of another is named and left out.
     :param ratio: for answers without word times, this many text tokens alternate with this many frames.
     :param use_alignments: interleave word by word where an answer has word times.
     :param remove_repeated_frames: drop each frame whose slot 0 repeats the one before. That loses audio.
@@ -52,6 +53,7 @@ class SpeechToSpeechDataset(CutDataset):
         *,
         layout: spoken.Layout = "orpheus",
         whisper: Any = None,
+        whisper_width: int | None = None,
         ratio: tuple[int, int] = (1, 2),
         use_alignments: bool = True,
         remove_repeated_frames: bool = False,
@@ -67,6 +69,7 @@ class SpeechToSpeechDataset(CutDataset):
         self.tokenizer = None if tokenizer is None else TextTokenizer(tokenizer)
         self.layout = spoken.choose_layout(layout, self.tokenizer)
         self.whisper = whisper
+        self.whisper_width = whisper_width
         self.ratio = ratio
         self.use_alignments = use_alignments
         self.remove_repeated_frames = remove_repeated_frames
@@ -97,7 +100,7 @@ class SpeechToSpeechDataset(CutDataset):
 
     def _check(self, question: Cut, answer: Cut) -> None:
         if self.whisper is None:
-            check_field(question, "whisper")
+            self._check_embeddings(question)
         else:
             check_audio(question)
         check_duration(question.duration, self.max_question_duration)
@@ -113,6 +116,14 @@ class SpeechToSpeechDataset(CutDataset):
             if self.remove_repeated_frames and len(tokens) + frames * self.layout.slots + 2 > self.max_length:
                 frames = len(interleaving.without_repeats(load_field(answer, "snac"))[0])
             check_length(len(tokens) + frames * self.layout.slots + 2, self.max_length, "answer")
+
+    def _check_embeddings(self, question: Cut) -> None:
+        check_field(question, "whisper")
+        if self.whisper_width not in (None, width := question.whisper.shape[-1]):
+            raise DataError(
+                f"The question's embeddings have width {width}, not {self.whisper_width}. "
+                "Extract all with one model."
+            )
 
     def _words(self, answer: Cut) -> list[interleaving.Word]:
         return spoken.aligned_words(answer) if self.use_alignments else []

@@ -50,6 +50,7 @@ def main(config: Config) -> None:
         config.tokenizer,
         layout="after_tokenizer" if config.tokenizer else "orpheus",
         whisper=whisper,
+        whisper_width=whisper_width,
         ratio=(config.text_per_turn, config.frames_per_turn),
         max_question_duration=config.max_question_duration,
         max_length=config.max_length,

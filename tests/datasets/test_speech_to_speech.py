@@ -12,7 +12,7 @@ from lhotse_ext import ConfigError, SpeechToSpeechDataset, TokenLayout, extract
 from lhotse_ext.datasets.interleaving import Word, by_ratio, by_words, tokens_by_length, tokens_by_word
 from lhotse_ext.models.text_tokenizer import TextTokenizer
 from lhotse_samplers import CutPairsSampler
-from tests.spoken import FRAME, TEXTS, answer, pairs, random_codes, text_ids, tokenizer
+from tests.spoken import FRAME, TEXTS, answer, pairs, random_codes, text_ids, tokenizer, with_field
 
 LAYOUT = TokenLayout.after(tokenizer().get_vocab_size())
 
@@ -158,3 +158,13 @@ def test_wrong_calls(tmp_path):
 
 def test_a_pause_gets_no_share_of_the_tokens():
     assert tokens_by_length([1, 2, 3, 4], ["", "one", "", "two", " "]) == [[], [1, 2], [], [3, 4], []]
+
+
+def test_embeddings_of_another_width_are_named(tmp_path):
+    questions, answers = map(list, pairs(tmp_path))
+    questions[0] = questions[0].pad(duration=1, preserve_id=True)
+    questions[1] = with_field(questions[1], "whisper", np.ones((16, 5), np.float16), tmp_path)
+    dataset = new_dataset(whisper_width=8)
+    problems = dataset.problems((questions, answers))
+    assert list(problems) == ["pair1"] and "width 5, not 8" in problems["pair1"]
+    assert dataset[questions, answers].cut_ids == ["pair0", "pair2"]
