@@ -18,7 +18,7 @@ from lhotse_ext.fields import check_field, load_field
 from lhotse_ext.text import chatterbox_text
 from lhotse_ext.tokens import TokenLayout
 
-_SPACE = "[SPACE]"
+_SPACE, _UNKNOWN = "[SPACE]", "[UNK]"
 
 
 class VoiceCloningDataset(CutDataset):
@@ -117,8 +117,13 @@ class VoiceCloningDataset(CutDataset):
 
     def _text_tokens(self, cut: Cut) -> list[int]:
         text = chatterbox_text(transcript(cut), turbo=self.turbo)
-        ids = self._tokenizer.encode(text if self.turbo else text.replace(" ", _SPACE)).ids
-        return ids + self._text_ending
+        encoding = self._tokenizer.encode(text if self.turbo else text.replace(" ", _SPACE))
+        if 2 * encoding.tokens.count(_UNKNOWN) > len(encoding.ids) - encoding.tokens.count(_SPACE):
+            raise DataError(
+                f"The tokenizer lacks most of the transcript's characters, and gives {_UNKNOWN} for them. "
+                "Use a tokenizer for this language."
+            )
+        return encoding.ids + self._text_ending
 
     def _layout(self, cut: Cut) -> TokenLayout:
         info = check_field(cut, self._codec)

@@ -218,3 +218,9 @@ def test_any_id_is_exported_inside_the_folder(cuts, model, tmp_path, caplog):
     assert "also holds 6 file(s)" in caplog.text
     with pytest.raises(DataError, match=r"(?s)Nothing is usable.*no field 's3'"):
         export_chatterbox([without(cut, "s3") for cut in cuts], tmp_path / "out", model)
+
+
+def test_a_transcript_that_the_tokenizer_cannot_spell_is_named(cuts, model):
+    cuts[0].supervisions[0].text, cuts[1].supervisions[0].text = "甚至 出现 交易", "A café"
+    problems = VoiceCloningDataset(model).problems(cuts)
+    assert list(problems) == [cuts[0].id] and "[UNK]" in problems[cuts[0].id]
