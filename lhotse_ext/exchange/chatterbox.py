@@ -15,12 +15,12 @@ from tqdm import tqdm
 
 from lhotse_ext.audio import read_cut
 from lhotse_ext.datasets.voice_cloning import VoiceCloningDataset
-from lhotse_ext.errors import ConfigError, DataError, Rejection
+from lhotse_ext.errors import ConfigError, DataError
 from lhotse_ext.exchange.file_names import file_stem
 from lhotse_ext.exchange.outcome import Outcome, writing_in
 from lhotse_ext.extractors.s3 import S3Extractor, S3ExtractorConfig
 from lhotse_ext.fields import load_field
-from lhotse_ext.files import replacing, write_jsonl
+from lhotse_ext.files import replacing
 from lhotse_ext.models.mel import SAMPLING_RATE
 from lhotse_ext.models.s3 import count_tokens
 from lhotse_ext.models.sources import read_torch_file
@@ -59,9 +59,7 @@ def export_chatterbox(
                 if clips.write(cut, path):
                     outcome.files.append(path)
                 names.add(path.name)
-        write_jsonl(
-            folder / "rejected.jsonl", (Rejection(*each).to_dict() for each in outcome.left_out.items())
-        )
+        outcome.list_left_out(folder)
         outcome.require_any()
         if clips.turbo:  # The trainer compares this with its own tokenizer.
             with replacing(folder / "preprocess_meta.json") as scratch:

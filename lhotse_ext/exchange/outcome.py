@@ -6,7 +6,8 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from lhotse_ext.errors import DataError
+from lhotse_ext.errors import DataError, Rejection
+from lhotse_ext.files import write_jsonl
 
 _log = logging.getLogger(__name__)
 
@@ -41,6 +42,10 @@ class Outcome:
                 (f"{name!r}: {reason}" for name, reason in self.left_out.items()), "There are no items."
             )
             raise DataError(f"Nothing is usable, so nothing was written. {first}")
+
+    def list_left_out(self, folder: Path) -> None:
+        """Write ``rejected.jsonl``."""
+        write_jsonl(folder / "rejected.jsonl", (Rejection(*each).to_dict() for each in self.left_out.items()))
 
     def __str__(self) -> str:
         names = [str(path) for path in self.files]

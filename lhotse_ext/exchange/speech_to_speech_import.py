@@ -14,7 +14,7 @@ from lhotse import Features, MonoCut, SupervisionSegment
 from lhotse.supervision import AlignmentItem
 
 from lhotse_ext import fields
-from lhotse_ext.errors import ConfigError, Rejection
+from lhotse_ext.errors import ConfigError
 from lhotse_ext.exchange.outcome import Outcome, writing_in
 from lhotse_ext.exchange.speech_to_speech_item import ORIGINAL, Content, read_features
 from lhotse_ext.files import replacing, write_jsonl
@@ -58,9 +58,7 @@ def import_speech_to_speech(
                     pairs[cut_id] = _pair(cut_id, item, shards)
         outcome.require_any()
         shards.commit()
-        write_jsonl(
-            folder / "rejected.jsonl", (Rejection(*each).to_dict() for each in outcome.left_out.items())
-        )
+        outcome.list_left_out(folder)
         with replacing(folder / "job.json") as scratch:
             scratch.write_text(json.dumps({"format": fields.FORMAT, "fields": _PROVENANCE}, indent=2) + "\n")
             for side, manifest in enumerate(outcome.files):
