@@ -182,7 +182,9 @@ def test_cuts_are_passed_through_lazily(tmp_path, recordings, name):
         assert [cut.to_dict() for cut in opened] == [cut.to_dict() for cut in cuts]
 
 
-@pytest.mark.parametrize("content", [gzip.compress(b""), gzip.compress(b"{oops\n"), b"not gzip"])
+@pytest.mark.parametrize(
+    "content", [gzip.compress(b"", mtime=0), gzip.compress(b"{oops\n", mtime=0), b"not gzip"]
+)
 def test_unusable_cut_manifests(tmp_path, content):
     (tmp_path / "cuts.jsonl.gz").write_bytes(content)
     with pytest.raises(DataError, match=r"cuts\.jsonl\.gz"):
