@@ -167,9 +167,11 @@ def _load_padded(cut: MixedCut, name: str, pad_value: float | None) -> np.ndarra
     if pad_value is None:
         pad_value = -1 if array.dtype.kind == "i" else 0
     shift = true_frame_shift(track.cut, name)
-    before = seconds_to_frames(track.offset, shift)
-    after = max(0, math.ceil(cut.duration / shift - 1e-6) - before - len(array))
-    return np.pad(array, [(before, after)] + [(0, 0)] * (array.ndim - 1), constant_values=pad_value)
+    padding = max(0, math.ceil(cut.duration / shift - 1e-6) - len(array))
+    before = min(seconds_to_frames(track.offset, shift), padding)
+    return np.pad(
+        array, [(before, padding - before)] + [(0, 0)] * (array.ndim - 1), constant_values=pad_value
+    )
 
 
 def true_frame_shift(cut: DataCut, name: str) -> float:

@@ -10,6 +10,8 @@ from lhotse import CutSet, Recording
 from lhotse.utils import fastcopy
 
 from lhotse_ext import DataError, extract, fields, load_field, relocate
+from lhotse_samplers.budget import Length
+from lhotse_samplers.lengths import length_of
 from tests.support import contents, speech, write_cut, write_cuts
 
 
@@ -49,6 +51,21 @@ def test_parts_and_padding_are_counted_with_the_true_shift(extracted, name, shif
         assert len(padded) == {"snac": 118, "whisper": 500}[name]
         assert np.array_equal(padded[5 : 5 + len(whole)], whole)
         assert (padded[:5] == padding).all() and (padded[5 + len(whole) :] == padding).all()
+
+
+def test_the_samplers_frame_limit_holds_for_both_readers(extracted):
+    seeded = random.Random(0)
+    for cut in list(extracted) * 30:
+        part = cut.truncate(offset=seeded.uniform(0, 0.25), duration=seeded.uniform(0.09, 1))
+        padded = seeded.choice([cut, part]).pad(
+            seeded.uniform(1.3, 3), direction=seeded.choice(["left", "both"])
+        )
+        for name in ("snac", "whisper"):
+            counted = [length_of(view, Length(0, "frames", name)) for view in (cut, part, padded)]
+            read = [
+                max(len(load_field(view, name)), len(view.load_custom(name))) for view in (cut, part, padded)
+            ]
+            assert counted[0] == read[0] and all(0 <= a - b <= 1 for a, b in zip(counted, read, strict=True))
 
 
 def test_audio_saved_anew_or_split_into_channels(extracted, snac, tmp_path):

@@ -32,7 +32,15 @@ def read_clip(cut: Cut) -> Clip:
     clip.duration = float(plain.duration)
     for track in tracks:
         custom = track.custom or {}
-        for name, manifest in [*custom.items(), ("features", track.features)]:
+        arrays = [each.array for each in custom.values() if isinstance(each, TemporalArray)]
+        features = track.features
+        # An imported cut's features are one of its fields again.
+        if features and any(
+            (each.storage_path, each.storage_key) == (features.storage_path, features.storage_key)
+            for each in arrays
+        ):
+            features = None
+        for name, manifest in [*custom.items(), ("features", features)]:
             if isinstance(manifest, Manifest) and name not in clip.kinds:
                 info = custom.get(f"{name}_info")
                 _read_field(clip, plain, name, manifest, info if isinstance(info, dict) else {})

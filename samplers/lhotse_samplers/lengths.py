@@ -36,7 +36,11 @@ def length_of(cut: Cut, length: Length) -> float:
 
 
 def _frames_of_field(cut: Cut, field: str) -> int:
-    """As many frames as ``cut.load_custom(field)`` returns."""
+    """The most frames that reading the field gives: exact for a cut that spans its whole array.
+
+    Lhotse counts with the array's frame shift. lhotse-ext's reader counts with the model's own, from
+    ``<field>_info``, which can give a truncated or padded cut a frame more.
+    """
     array = getattr(cut, field, None)
     if not isinstance(array, TemporalArray):
         present = [name for name, value in (cut.custom or {}).items() if isinstance(value, TemporalArray)]
@@ -44,8 +48,15 @@ def _frames_of_field(cut: Cut, field: str) -> int:
             f"Cut {cut.id!r} has no temporal array {field!r} to count frames of; it has {present or 'none'}. "
             "Extract that field first, or name another in the limit on frames."
         )
+    info = getattr(cut, f"{field}_info", None)
+    shift = info.get("frame_shift") if isinstance(info, dict) else None
     frames = seconds_to_frames(cut.duration, array.frame_shift)
+    by_model = math.ceil(cut.duration / shift - 1e-6) if shift else 0
     if not isinstance(cut, DataCut):  # mixed and padding cuts pad the array to their own duration
-        return frames
-    skipped = seconds_to_frames(max(cut.start - array.start, 0.0), array.frame_shift)
-    return max(min(frames, array.num_frames - skipped), 0)
+        return max(frames, by_model)
+    offset = max(cut.start - array.start, 0.0)
+    frames = min(frames, array.num_frames - seconds_to_frames(offset, array.frame_shift))
+    if shift:
+        left = max(array.num_frames - seconds_to_frames(offset, shift), 1)
+        by_model = left if offset + cut.duration > array.duration - 1e-3 else min(by_model, left)
+    return max(frames, by_model, 0)

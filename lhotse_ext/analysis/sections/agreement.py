@@ -10,8 +10,9 @@ from lhotse_ext.analysis.checks import Check
 from lhotse_ext.analysis.clips import Clip, Field, Part, Place, partner_of
 from lhotse_ext.analysis.ledger import Ledger
 from lhotse_ext.analysis.sections.alignments import SLACK, WRONG_RATE, has_possible_times
-from lhotse_ext.analysis.sections.transcripts import UNSPACED, count_letters, count_words
+from lhotse_ext.analysis.sections.transcripts import count_letters, count_words
 from lhotse_ext.analysis.tallies import Distribution
+from lhotse_ext.text import UNSPACED
 from lhotse_ext.tokens import ORPHEUS
 
 _MOST_CHARACTERS_PER_TOKEN = 10

@@ -5,11 +5,8 @@ from typing import Any
 
 from lhotse_ext.analysis.clips import Clip, Place
 from lhotse_ext.analysis.tallies import Distribution
+from lhotse_ext.text import UNSPACED
 
-#: Thai, Lao, Tibetan, Myanmar, Khmer, kana and Han: scripts that put no spaces between words.
-UNSPACED = re.compile(
-    "[\u0e00-\u0fff\u1000-\u109f\u1780-\u17ff\u3040-\u30ff\u3400-\u9fff\uf900-\ufaff\uff66-\uff9f\U00020000-\U000323af]"
-)
 _WORD_CHARACTER = re.compile(r"[^\W_]")
 _EXAMPLE_CHARACTERS = 200
 
