@@ -86,18 +86,14 @@ def find_alignment(name):
 
     def align(samples, text):
         mel = whisper.log_mel_spectrogram(whisper.pad_or_trim(samples), encoder.conv1.in_channels)
-        words = whisper.timing.find_alignment(
-            model, tokenizer, tokenizer.encode(f" {text}"), mel, len(samples) // 160
-        )
+        words = whisper.timing.find_alignment(model, tokenizer, tokenizer.encode(f" {text}"), mel, len(samples) // 160)
         return [(word.start, word.end) for word in words]
 
     return align
 
 
 def main():
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
-    )
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("digits", type=Path)
     parser.add_argument("--utterances", type=int, default=8, help="for each condition, of 12 boundaries each")
     parser.add_argument("--whisper", default="openai/whisper-base")
@@ -125,9 +121,7 @@ def main():
                 began = time.perf_counter()
                 errors.append(abs(np.array(align(samples, " ".join(NAMES[each] for each in digits))) - truth))
                 speeds.append(len(samples) / RATE / (time.perf_counter() - began))
-            cells.append(
-                f"{np.mean(np.less_equal(errors, 0.1)):.0%} ({np.mean(np.less_equal(errors, 0.05)):.0%})"
-            )
+            cells.append(f"{np.mean(np.less_equal(errors, 0.1)):.0%} ({np.mean(np.less_equal(errors, 0.05)):.0%})")
         name = f"{title}, {model.rpartition('/')[2]}"
         print(f"{name:44}{''.join(f'{cell:>16}' for cell in cells)}{np.median(speeds):13.1f}", flush=True)
 

@@ -70,9 +70,7 @@ def with_the_section(samples: list[tuple[Place, Clip, Field]]) -> list[float]:
 def snac_speed(count: int) -> None:
     random = np.random.default_rng(0)
     seconds = random.lognormal(math.log(9), 0.7, count).clip(0.5, 30)
-    clips = [
-        ORPHEUS.codes_to_ids(random.integers(4096, size=(math.ceil(s * SNAC_FRAME_RATE), 7))) for s in seconds
-    ]
+    clips = [ORPHEUS.codes_to_ids(random.integers(4096, size=(math.ceil(s * SNAC_FRAME_RATE), 7))) for s in seconds]
     samples = [
         (Place(row, "target", str(row)), Clip(str(row)), Field("snac", clip, "int64", 7, 1 / SNAC_FRAME_RATE))
         for row, clip in enumerate(clips)
@@ -124,9 +122,7 @@ def peak_memory(count: int) -> None:
         ready, samples, seconds, imported, peak = json.loads(output)
         if not ready or samples != size:
             raise SystemExit("The benchmark's data was not found ready.")
-        print(
-            f"  {size:7,} cuts: {peak:.1f} MB, {peak - imported:.1f} after imports; {size / seconds:,.0f} cuts/s"
-        )
+        print(f"  {size:7,} cuts: {peak:.1f} MB, {peak - imported:.1f} after imports; {size / seconds:,.0f} cuts/s")
         peaks.append(peak)
     print(f"  growth {peaks[1] / peaks[0] - 1:.1%}")
 
@@ -134,9 +130,7 @@ def peak_memory(count: int) -> None:
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--clips", type=int, default=10_000, help="for the SNAC section")
-    parser.add_argument(
-        "--cuts", type=int, default=2_000, help="the smaller size; the larger takes 0.8 MB for each"
-    )
+    parser.add_argument("--cuts", type=int, default=2_000, help="the smaller size; the larger takes 0.8 MB for each")
     arguments = parser.parse_args()
     snac_speed(arguments.clips)
     peak_memory(arguments.cuts)

@@ -47,9 +47,7 @@ def main() -> None:
         cut = extract(cuts, extractors, folder / "out", progress=False)[0]
         print(f"{options.minutes} min of 48 kHz stereo, {options.whisper} and SNAC 24 kHz ({machine()})")
         print(f"whisper {cut.whisper.shape}, snac {cut.snac.shape}, in {time.perf_counter() - began:.0f} s")
-        print(
-            f"{models:.2f} GB with the models loaded; peak {gigabytes('VmHWM') - models:.2f} GB beyond that"
-        )
+        print(f"{models:.2f} GB with the models loaded; peak {gigabytes('VmHWM') - models:.2f} GB beyond that")
 
 
 if __name__ == "__main__":

@@ -31,9 +31,7 @@ def speech_clips(rate: int, folder: Path | None = None) -> list[np.ndarray]:
     return np.split(np.resize(speech, ends[-1]), ends[:-1])
 
 
-def race(
-    contenders: Mapping[str, Contender], clips: list[np.ndarray], rounds: int
-) -> dict[str, tuple[float, list]]:
+def race(contenders: Mapping[str, Contender], clips: list[np.ndarray], rounds: int) -> dict[str, tuple[float, list]]:
     """Each contender's seconds for all the clips, and its outputs.
 
     Each has a process of its own, pinned to the same core. They take turns clip by clip, so that a busy moment
@@ -66,9 +64,7 @@ def race(
 def machine() -> str:
     """The processor and the versions that the figures depend on."""
     lines = Path("/proc/cpuinfo").read_text().splitlines()
-    processor = next(
-        (line.partition(":")[2].strip() for line in lines if "model name" in line), platform.machine()
-    )
+    processor = next((line.partition(":")[2].strip() for line in lines if "model name" in line), platform.machine())
     return f"{processor}, Python {platform.python_version()}, torch {torch.__version__}"
 
 

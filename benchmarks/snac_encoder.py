@@ -56,9 +56,7 @@ def main() -> None:
     print("| | Real time | Against the best peer | Codes equal to snac's |\n|---|---|---|---|")
     for name, (seconds, codes) in results.items():
         equal = (np.concatenate(codes) == expected).sum()
-        print(
-            f"| {name} | {audio / seconds:.1f}x | {best_peer / seconds:.2f}x | {equal:,} of {expected.size:,} |"
-        )
+        print(f"| {name} | {audio / seconds:.1f}x | {best_peer / seconds:.2f}x | {equal:,} of {expected.size:,} |")
 
 
 if __name__ == "__main__":

@@ -44,9 +44,7 @@ def make_cut(row, path):
 
 def by_processor(processor, clips, texts):
     """The usual way: the processor for each item, then a collator that masks padding and drops the start token."""
-    items = [
-        processor(audio=clip, sampling_rate=RATE, text=text) for clip, text in zip(clips, texts, strict=True)
-    ]
+    items = [processor(audio=clip, sampling_rate=RATE, text=text) for clip, text in zip(clips, texts, strict=True)]
     labels = [torch.tensor(item["labels"][1:]) for item in items]
     return {
         "input_features": torch.from_numpy(np.concatenate([item["input_features"] for item in items])),

@@ -17,9 +17,7 @@ RATE = 16000
 
 
 def ours(model: str, window: str) -> Callable[[np.ndarray], np.ndarray]:
-    return partial(
-        WhisperExtractor(WhisperExtractorConfig(model, "cpu", window=window)).encode, sampling_rate=RATE
-    )
+    return partial(WhisperExtractor(WhisperExtractorConfig(model, "cpu", window=window)).encode, sampling_rate=RATE)
 
 
 def package(model: str) -> Callable[[np.ndarray], np.ndarray]:
@@ -56,9 +54,7 @@ def main() -> None:
     for name, (seconds, outputs) in results.items():
         found = torch.from_numpy(np.concatenate(outputs))
         difference, cosine = (found - expected).abs().max(), torch.cosine_similarity(found, expected).mean()
-        print(
-            f"| {name} | {audio / seconds:.1f}x | {best_peer / seconds:.2f}x | {difference:.1g} | {cosine:.3f} |"
-        )
+        print(f"| {name} | {audio / seconds:.1f}x | {best_peer / seconds:.2f}x | {difference:.1g} | {cosine:.3f} |")
 
 
 if __name__ == "__main__":

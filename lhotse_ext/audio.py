@@ -90,9 +90,7 @@ def _resample_blocks(
 ) -> dict[int, np.ndarray]:
     streams = {rate: soxr.ResampleStream(sampling_rate, rate, 1) for rate in rates if rate != sampling_rate}
     # Filled in place: joining blocks at the end would double the memory of a long recording.
-    outputs = {
-        rate: np.zeros(math.ceil(num_samples * rate / sampling_rate) + 1, np.float32) for rate in rates
-    }
+    outputs = {rate: np.zeros(math.ceil(num_samples * rate / sampling_rate) + 1, np.float32) for rate in rates}
     lengths = dict.fromkeys(rates, 0)
 
     def append(block: np.ndarray, last: bool) -> None:
@@ -119,9 +117,7 @@ def _blocks(cut: Cut) -> Iterator[np.ndarray]:
         if path.lower().endswith((".wav", ".flac")):
             raise
         return _blocks_by_lhotse(cut)
-    if (
-        path.lower().endswith(".opus") and header.sampling_rate != cut.sampling_rate
-    ):  # Lhotse resamples these.
+    if path.lower().endswith(".opus") and header.sampling_rate != cut.sampling_rate:  # Lhotse resamples these.
         return _blocks_by_lhotse(cut)
     return _blocks_of_file(path, header, cut)
 
@@ -182,9 +178,7 @@ def _check_manifest(cut: DataCut, header: Header, tolerance: float) -> list[int]
         )
     wanted = cut.channel if isinstance(cut.channel, list) else [cut.channel]
     if not set(wanted) <= set(channels):
-        raise DataError(
-            f"The cut asks for channel {cut.channel}, which its recording lacks. Mend the manifest."
-        )
+        raise DataError(f"The cut asks for channel {cut.channel}, which its recording lacks. Mend the manifest.")
     return [i for i, channel in enumerate(channels) if channel in wanted]
 
 
@@ -194,13 +188,9 @@ def _blocks_by_lhotse(cut: Cut) -> Iterator[np.ndarray]:
     except MemoryError:
         raise
     except ImportError as error:  # Lhotse's resampling and augmentation need torchaudio or scipy.
-        raise ConfigError(
-            f"Lhotse needs another package to load cut {cut.id!r}: {_gist(error)} Install it."
-        ) from error
+        raise ConfigError(f"Lhotse needs another package to load cut {cut.id!r}: {_gist(error)} Install it.") from error
     except Exception as error:  # Lhotse's back ends raise anything from AssertionError to their own types.
-        raise DataError(
-            f"Lhotse cannot load the audio: {_gist(error)} Replace it or remove the cut."
-        ) from error
+        raise DataError(f"Lhotse cannot load the audio: {_gist(error)} Replace it or remove the cut.") from error
     yield to_mono(_mean_of(samples)[: cut.num_samples])
 
 

@@ -49,9 +49,7 @@ def read_header(path: str) -> Header:
         with Path(path).open("rb", buffering=0) as file:
             start = file.read(64)
     except OSError as error:
-        raise DataError(
-            f"cannot read {path}: {error.strerror}. Restore the file, or its permissions."
-        ) from error
+        raise DataError(f"cannot read {path}: {error.strerror}. Restore the file, or its permissions.") from error
     if not start:
         raise DataError(f"{path} is empty (0 bytes). Replace the file.")
     if start.startswith(b"version https://git-lfs"):
@@ -59,15 +57,11 @@ def read_header(path: str) -> Header:
     try:
         with AudioFile(path) as audio:
             if audio.frames >= _UNKNOWN_LENGTH:
-                raise DataError(
-                    f"{path} does not state its length: it is truncated or was streamed. Encode it again."
-                )
+                raise DataError(f"{path} does not state its length: it is truncated or was streamed. Encode it again.")
             if audio.frames == 0:
                 raise DataError(f"{path} is empty (no samples). Replace the file.")
             if not (length := _true_length(audio, path)):
-                raise DataError(
-                    f"{path} is truncated: it ends before its header says it does. Copy it again."
-                )
+                raise DataError(f"{path} is truncated: it ends before its header says it does. Copy it again.")
             return Header(audio.samplerate, length, audio.channels)
     except (soundfile.SoundFileError, TypeError) as error:  # TypeError: a .raw file has no header.
         cause = getattr(error, "error_string", str(error)).rstrip(".")

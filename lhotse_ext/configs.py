@@ -101,9 +101,7 @@ def load_yaml(path: str | Path) -> dict[str, Any]:
         raise ConfigError(_explain(path, error)) from None
     except yaml.reader.ReaderError as error:
         line = text.count("\n", 0, error.position) + 1
-        raise ConfigError(
-            f"{path}, line {line}: remove the control character {error.character:#04x}."
-        ) from None
+        raise ConfigError(f"{path}, line {line}: remove the control character {error.character:#04x}.") from None
     except (ValueError, LookupError, AttributeError) as error:  # How PyYAML fails on ``!!int many``.
         raise ConfigError(f"{path}: a value does not fit its '!!' tag ({error}). Remove the tag.") from None
     if values is not None and not isinstance(values, dict):

@@ -55,9 +55,7 @@ class ArrayFile:
 def check_name(name: str) -> None:
     """Refuse a name under which ``cut.<name>`` or ``cut.load_<name>()`` would mean something else."""
     if not (isinstance(name, str) and name.isascii() and name.isidentifier()) or name.startswith("_"):
-        raise ConfigError(
-            f"The field name {name!r} must be letters, digits and underscores, starting with a letter."
-        )
+        raise ConfigError(f"The field name {name!r} must be letters, digits and underscores, starting with a letter.")
     taken = {*dir(MonoCut), *dir(MultiCut), *dir(MixedCut), *MonoCut.__dataclass_fields__}
     if {name, f"load_{name}"} & taken or name.endswith("_info"):
         raise ConfigError(f"The field name {name!r} already has a meaning on a cut. Choose another.")
@@ -66,9 +64,7 @@ def check_name(name: str) -> None:
 def check_format(version: Any, where: object) -> None:
     """Refuse data that a later release wrote."""
     if version != FORMAT:
-        raise DataError(
-            f"{where} has format {version!r}, and this release reads {FORMAT}. Upgrade lhotse-ext."
-        )
+        raise DataError(f"{where} has format {version!r}, and this release reads {FORMAT}. Upgrade lhotse-ext.")
 
 
 def attach(
@@ -169,9 +165,7 @@ def _load_padded(cut: MixedCut, name: str, pad_value: float | None) -> np.ndarra
     shift = true_frame_shift(track.cut, name)
     padding = max(0, math.ceil(cut.duration / shift - 1e-6) - len(array))
     before = min(seconds_to_frames(track.offset, shift), padding)
-    return np.pad(
-        array, [(before, padding - before)] + [(0, 0)] * (array.ndim - 1), constant_values=pad_value
-    )
+    return np.pad(array, [(before, padding - before)] + [(0, 0)] * (array.ndim - 1), constant_values=pad_value)
 
 
 def true_frame_shift(cut: DataCut, name: str) -> float:
@@ -186,9 +180,7 @@ def spanned_frames(cut: DataCut, name: str) -> slice:
     if start < -_SLACK or end > manifest.duration + manifest.frame_shift / 2:
         raise _stale(cut, name, f"was extended beyond {manifest.start:g}-{manifest.end:g} s")
     first = min(seconds_to_frames(max(0, start), shift), manifest.num_frames - 1)
-    return slice(
-        first, None if end > manifest.duration - _SLACK else max(seconds_to_frames(end, shift), first + 1)
-    )
+    return slice(first, None if end > manifest.duration - _SLACK else max(seconds_to_frames(end, shift), first + 1))
 
 
 def _check_fresh(cut: DataCut, name: str, manifest: Array | TemporalArray) -> None:
@@ -221,9 +213,7 @@ def _stale(cut: Cut, name: str, change: str) -> DataError:
 def _audio(cut: DataCut) -> dict[str, Any]:
     """What tells whether the cut's audio has changed. Resampling changes none of it."""
     audio: dict[str, Any] = {"recording_duration": cut.recording.duration, "channels": cut.num_channels}
-    transforms = [
-        each if isinstance(each, dict) else each.to_dict() for each in cut.recording.transforms or []
-    ]
+    transforms = [each if isinstance(each, dict) else each.to_dict() for each in cut.recording.transforms or []]
     if audible := [each for each in transforms if each["name"] != "Resample"]:
         described = json.dumps(audible, sort_keys=True, default=repr)
         audio["transforms"] = hashlib.sha256(described.encode()).hexdigest()[:16]

@@ -54,6 +54,4 @@ def _plain(value: Any) -> Any:
         return os.fspath(value)
     if hasattr(value, "tolist"):
         return value.tolist()
-    raise DataError(
-        f"A manifest cannot hold {value!r:.80}. Remove that {type(value).__name__} from the cuts."
-    )
+    raise DataError(f"A manifest cannot hold {value!r:.80}. Remove that {type(value).__name__} from the cuts.")

@@ -26,8 +26,7 @@ def load_pt_list(path: str | os.PathLike[str]) -> list[dict[str, Any]]:
     items = _load(path)
     if not isinstance(items, list | tuple):
         raise DataError(
-            f"{path} holds a {type(items).__name__}, not a list of dicts. "
-            "Save one dict for each sample, in a list."
+            f"{path} holds a {type(items).__name__}, not a list of dicts. Save one dict for each sample, in a list."
         )
     for index, item in enumerate(items):
         if not isinstance(item, dict):

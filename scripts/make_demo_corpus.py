@@ -63,8 +63,7 @@ PAIRS = {
     ),
     "leap-year": (
         "Why do we need leap years at all?",
-        "The earth takes about six hours more than a calendar year to circle the sun, "
-        "and those hours add up.",
+        "The earth takes about six hours more than a calendar year to circle the sun, and those hours add up.",
     ),
     "cactus": (
         "How often should I water the little cactus on my kitchen window?",
@@ -74,10 +73,7 @@ PAIRS = {
         "Suppose I am lost at night without a compass or a phone. How could I work out which way is north?",
         "Follow the last two stars of the Big Dipper's bowl to the pole star.",
     ),
-    "echo": (
-        "What exactly is an echo?",
-        "It is your own voice, returning after it bounces off a distant wall.",
-    ),
+    "echo": ("What exactly is an echo?", "It is your own voice, returning after it bounces off a distant wall."),
 }
 
 

@@ -43,9 +43,7 @@ def with_field(cut, name, array, folder, **info):
     file.add("array", array)
     path.write_bytes(file.close())
     shift = {"whisper": 0.02, "snac": FRAME}[name]
-    return fields.attach(
-        cut, name, path, "array", array.shape, {"extractor": name, "frame_shift": shift, **info}
-    )
+    return fields.attach(cut, name, path, "array", array.shape, {"extractor": name, "frame_shift": shift, **info})
 
 
 def blank_cut(folder, cut_id, duration, text):
@@ -57,9 +55,7 @@ def blank_cut(folder, cut_id, duration, text):
 
 def answer(folder, cut_id, text, codes, words=(), **info):
     """:param words: ``(word, start, end)`` in frames."""
-    cut = blank_cut(
-        folder, cut_id, (len(codes) - 0.7) * FRAME, text
-    )  # Lhotse would round the last frame away.
+    cut = blank_cut(folder, cut_id, (len(codes) - 0.7) * FRAME, text)  # Lhotse would round the last frame away.
     if words:
         items = [AlignmentItem(word, start * FRAME, (end - start) * FRAME) for word, start, end in words]
         cut.supervisions[0].alignment = {"word": items}
@@ -82,9 +78,7 @@ def pairs(folder):
         features = np.random.default_rng(number).normal(size=(math.ceil(duration * 50), 8)).astype(np.float16)
         question = blank_cut(folder, f"pair{number}", duration, f"Question {number}?")
         questions.append(with_field(question, "whisper", features, folder))
-        answers.append(
-            answer(folder, question.id, TEXTS[number], random_codes(frames, number), words[number])
-        )
+        answers.append(answer(folder, question.id, TEXTS[number], random_codes(frames, number), words[number]))
     return CutSet.from_cuts(questions), CutSet.from_cuts(answers)
 
 

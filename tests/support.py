@@ -32,9 +32,7 @@ def write_cut(path, samples, rate, cut_id=None, **options):
     path.parent.mkdir(parents=True, exist_ok=True)
     soundfile.write(path, samples.T, rate, **options)
     cut = Recording.from_file(path, cut_id or path.stem).to_cut()
-    cut.supervisions = [
-        SupervisionSegment(cut.id, cut.id, 0, cut.duration, cut.channel, text=f"Text of {cut.id}")
-    ]
+    cut.supervisions = [SupervisionSegment(cut.id, cut.id, 0, cut.duration, cut.channel, text=f"Text of {cut.id}")]
     return cut
 
 

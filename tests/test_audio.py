@@ -22,9 +22,7 @@ def test_a_cut_reads_as_in_lhotse_whatever_the_block_size(tmp_path, monkeypatch,
 
 def test_long_mp3_files_are_exact_at_block_boundaries_and_offsets(tmp_path, monkeypatch):
     monkeypatch.setattr(audio, "_BLOCK", 30000)
-    cut = write_cut(
-        tmp_path / "a.mp3", speech(20, 44100), 44100, bitrate_mode="VARIABLE", compression_level=0.5
-    )
+    cut = write_cut(tmp_path / "a.mp3", speech(20, 44100), 44100, bitrate_mode="VARIABLE", compression_level=0.5)
     whole = cut.load_audio()[0]
     np.testing.assert_allclose(audio.read_cut(cut, [44100])[44100], whole, atol=1e-6)
     for first in np.random.default_rng(0).integers(0, 19 * 44100, 40):
@@ -32,9 +30,7 @@ def test_long_mp3_files_are_exact_at_block_boundaries_and_offsets(tmp_path, monk
         np.testing.assert_allclose(part, whole[first : first + 4410], atol=1e-6)
 
 
-@pytest.mark.parametrize(
-    ("mode", "loud_start"), [("VARIABLE", True), ("VARIABLE", False), ("CONSTANT", True)]
-)
+@pytest.mark.parametrize(("mode", "loud_start"), [("VARIABLE", True), ("VARIABLE", False), ("CONSTANT", True)])
 def test_an_mp3_file_that_does_not_state_its_length_is_read_whole_or_refused(tmp_path, mode, loud_start):
     noise, silence = np.random.default_rng(0).uniform(-0.5, 0.5, 44100), np.zeros(2 * 44100)
     path, samples = tmp_path / "a.mp3", np.concatenate([noise, silence] if loud_start else [silence, noise])

@@ -43,9 +43,7 @@ def test_parts_and_padding_are_counted_with_the_true_shift(extracted, name, shif
         whole = cut.load_custom(name)
         for view in (cut, cut.resample(16000), cut.move_to_memory(), fastcopy(cut, recording=None)):
             assert np.array_equal(load_field(view, name), whole)
-        assert np.array_equal(
-            load_field(cut.truncate(offset=2 * shift, duration=2 * shift), name), whole[2:4]
-        )
+        assert np.array_equal(load_field(cut.truncate(offset=2 * shift, duration=2 * shift), name), whole[2:4])
         assert np.array_equal(load_field(cut.truncate(offset=3.4 * shift), name), whole[3:])
         padded = load_field(cut.pad(cut.duration + 5 * shift, direction="left").pad(10), name)
         assert len(padded) == {"snac": 118, "whisper": 500}[name]
@@ -57,14 +55,10 @@ def test_the_samplers_frame_limit_holds_for_both_readers(extracted):
     seeded = random.Random(0)
     for cut in list(extracted) * 30:
         part = cut.truncate(offset=seeded.uniform(0, 0.25), duration=seeded.uniform(0.09, 1))
-        padded = seeded.choice([cut, part]).pad(
-            seeded.uniform(1.3, 3), direction=seeded.choice(["left", "both"])
-        )
+        padded = seeded.choice([cut, part]).pad(seeded.uniform(1.3, 3), direction=seeded.choice(["left", "both"]))
         for name in ("snac", "whisper"):
             counted = [length_of(view, Length(0, "frames", name)) for view in (cut, part, padded)]
-            read = [
-                max(len(load_field(view, name)), len(view.load_custom(name))) for view in (cut, part, padded)
-            ]
+            read = [max(len(load_field(view, name)), len(view.load_custom(name))) for view in (cut, part, padded)]
             assert counted[0] == read[0] and all(0 <= a - b <= 1 for a, b in zip(counted, read, strict=True))
 
 
@@ -152,9 +146,7 @@ def test_open_files_are_bounded(cuts, tmp_path):
 
 
 def test_a_moved_folder_names_relocate_and_is_mended_by_it(cuts, extractors, tmp_path):
-    inside = Recording.from_file(
-        shutil.copytree(tmp_path / "audio", tmp_path / "out/audio") / "clip2.wav"
-    ).to_cut()
+    inside = Recording.from_file(shutil.copytree(tmp_path / "audio", tmp_path / "out/audio") / "clip2.wav").to_cut()
     corpus = CutSet.from_cuts([cuts[0], cuts[1].pad(2, preserve_id=True), inside])
     before = contents(extract(corpus, extractors, tmp_path / "out"))
     moved = (tmp_path / "out").rename(tmp_path / "moved")

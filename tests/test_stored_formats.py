@@ -36,11 +36,7 @@ def test_a_format_1_folder_opens_whole(folder):
         assert cut.load_audio().shape == (1, cut.num_samples)
         for name, expected in EXPECTED["arrays"][cut.id].items():
             for array in (load_field(cut, name), cut.load_custom(name)):
-                assert [
-                    str(array.dtype),
-                    list(array.shape),
-                    hashlib.sha256(array.data).hexdigest()[:16],
-                ] == expected
+                assert [str(array.dtype), list(array.shape), hashlib.sha256(array.data).hexdigest()[:16]] == expected
 
 
 def test_a_format_1_job_can_be_continued(folder, extractors):
@@ -63,8 +59,6 @@ def test_keys_and_hashes_stay_as_in_format_1(monkeypatch):
 
 
 def test_a_format_1_sampler_state_resumes(folder):
-    sampler = SingleCutSampler(
-        CutSet.from_file(folder / "cuts.jsonl.gz"), max_duration=0.75, shuffle=True, seed=1
-    )
+    sampler = SingleCutSampler(CutSet.from_file(folder / "cuts.jsonl.gz"), max_duration=0.75, shuffle=True, seed=1)
     sampler.load_state_dict(json.loads((FORMAT_1 / "sampler-state.json").read_text()))
     assert [list(batch.ids) for batch in sampler] == EXPECTED["remaining_batches"]

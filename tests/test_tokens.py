@@ -6,23 +6,14 @@ from lhotse_ext.tokens import ORPHEUS
 from tests.spoken import random_codes
 
 MARKERS = (
-    "start_of_human begin_of_text end_of_text end_of_human "
-    "start_of_ai start_of_speech end_of_speech end_of_ai pad"
+    "start_of_human begin_of_text end_of_text end_of_human start_of_ai start_of_speech end_of_speech end_of_ai pad"
 )
 
 
 def test_the_default_ids_are_orpheus():
     markers = [getattr(ORPHEUS, name) for name in MARKERS.split()]
     assert markers == [128259, 128000, 128009, 128260, 128261, 128257, 128258, 128262, 128263]
-    assert ORPHEUS.codes_to_ids([[0] * 7]).tolist() == [
-        128266,
-        132362,
-        136458,
-        140554,
-        144650,
-        148746,
-        152842,
-    ]
+    assert ORPHEUS.codes_to_ids([[0] * 7]).tolist() == [128266, 132362, 136458, 140554, 144650, 148746, 152842]
     assert ORPHEUS.codes_to_ids(np.full((1, 7), 4095, np.int16))[-1] == 156937 == ORPHEUS.vocab_size - 1
 
 

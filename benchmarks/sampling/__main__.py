@@ -72,11 +72,7 @@ def quality(bench: Bench) -> None:
 
 def speed(bench: Bench, lhotse2: Path | None) -> None:
     table("Speed", "Ours", "Lhotse", "Ratio")
-    names = {
-        "first_read": "index built / manifest read",
-        "epoch": "epoch of one rank of 64",
-        "resume": "resume",
-    }
+    names = {"first_read": "index built / manifest read", "epoch": "epoch of one rank of 64", "resume": "resume"}
     for case, name in names.items():
         peers = {name: Entrant("lhotse", [bench.manifest()])}
         if lhotse2 and case == "resume":

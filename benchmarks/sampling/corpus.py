@@ -32,9 +32,7 @@ def _cut(cut_id: str, samples: int, text: str, speaker: str) -> dict:
     span = {"id": cut_id, "start": 0, "duration": samples / RATE, "channel": 0}
     return {
         **span,
-        "supervisions": [
-            {**span, "recording_id": cut_id, "text": text, "language": "en", "speaker": speaker}
-        ],
+        "supervisions": [{**span, "recording_id": cut_id, "text": text, "language": "en", "speaker": speaker}],
         "recording": {
             "id": cut_id,
             "sources": [{"type": "file", "channels": [0], "source": f"corpus/{speaker}/{cut_id}.flac"}],

@@ -29,9 +29,7 @@ class Aligner(ABC):
     sampling_rate: int
     frame_length: int
 
-    def align(
-        self, samples: Any, sampling_rate: int, text: str, language: str | None = None
-    ) -> list[AlignmentItem]:
+    def align(self, samples: Any, sampling_rate: int, text: str, language: str | None = None) -> list[AlignmentItem]:
         """The words of ``text``, in seconds from the start of ``samples``.
 
         :raises DataError: the text has no words, or cannot be what the clip says.
@@ -60,7 +58,5 @@ class Aligner(ABC):
         )
 
     @abstractmethod
-    def _cores(
-        self, samples: np.ndarray, words: Sequence[str], language: str | None, quiet: np.ndarray
-    ) -> list[Core]:
+    def _cores(self, samples: np.ndarray, words: Sequence[str], language: str | None, quiet: np.ndarray) -> list[Core]:
         """One for each word: in order, never empty and never overlapping."""

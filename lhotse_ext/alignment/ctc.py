@@ -22,24 +22,18 @@ from lhotse_ext.models.sources import ModelSource
 MAX_DURATION = 600
 
 _ANY_LETTER, _ANYTHING = -2, -1  # The added labels, counted from the end.
-_INNER_SPACE = (
-    0.05  # The weight of a space inside an unspelled word, so that "3 7" splits where a space is heard.
-)
+_INNER_SPACE = 0.05  # The weight of a space inside an unspelled word, so that "3 7" splits where a space is heard.
 
 
 class CtcAligner(Aligner):
     """Words score the mean probability of their letters, from 0 to 1."""
 
     def __init__(self, source: ModelSource, device: torch.device) -> None:
-        self._forced_align = require(
-            "torchaudio.functional", "align", "Aligning with a CTC model"
-        ).forced_align
+        self._forced_align = require("torchaudio.functional", "align", "Aligning with a CTC model").forced_align
         self._model = CtcModel(source, device)
         self.sampling_rate, self.frame_length = self._model.sampling_rate, self._model.frame_length
 
-    def _cores(
-        self, samples: np.ndarray, words: Sequence[str], language: str | None, quiet: np.ndarray
-    ) -> list[Core]:
+    def _cores(self, samples: np.ndarray, words: Sequence[str], language: str | None, quiet: np.ndarray) -> list[Core]:
         self._check(samples, words)
         labels, owners = [], []  # An owner is the index of a label's word, or -1 for a space.
         for index, word in enumerate(words):
@@ -92,9 +86,7 @@ class CtcAligner(Aligner):
 
     def _labels(self, character: str) -> list[int]:
         """The model's spelling of one character: in either case, or else without accents. Empty if it has none."""
-        bare = "".join(
-            each for each in unicodedata.normalize("NFKD", character) if not unicodedata.combining(each)
-        )
+        bare = "".join(each for each in unicodedata.normalize("NFKD", character) if not unicodedata.combining(each))
         for form in (character, character.upper(), character.lower(), bare.upper(), bare.lower()):
             if form and all(each in self._model.letters for each in form):
                 return [self._model.letters[each] for each in form]

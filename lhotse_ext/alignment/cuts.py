@@ -76,9 +76,7 @@ def align(
     run = _Run(os.fspath(model), device, language, overwrite, Journal(journal, os.fspath(model)))
 
     def rows() -> Iterator[dict[str, Any]]:
-        for cut in tqdm(
-            cuts, "Aligning", unit=" cuts", total=float("inf"), disable=None if progress else True
-        ):
+        for cut in tqdm(cuts, "Aligning", unit=" cuts", total=float("inf"), disable=None if progress else True):
             if cut.is_in_memory:
                 raise DataError(
                     f"Cut {cut.id!r} holds its data in memory, as cuts from Shar do, and a manifest cannot. "

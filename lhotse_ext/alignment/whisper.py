@@ -20,9 +20,7 @@ from lhotse_ext.models.whisper.attention import WhisperAttention
 _SURPLUS = 1.3  # A window's text, over its even share.
 _MARGIN = 150  # Frames before the end of a window's audio or text in which times are not trusted.
 _PAUSE_KEPT = 50  # Frames at each end of a pause.
-_PAUSE_BONUS = (
-    1.0  # As much as a frame's whole attention, so that a quiet frame goes between words if it can.
-)
+_PAUSE_BONUS = 1.0  # As much as a frame's whole attention, so that a quiet frame goes between words if it can.
 _UNREAD_SCORE = 0.5  # What a frame is worth to the speech that follows a window's text.
 
 _log = logging.getLogger(__name__)
@@ -36,9 +34,7 @@ class WhisperAligner(Aligner):
         self.sampling_rate, self.frame_length = self._model.sampling_rate, self._model.frame_length
         self._unknown_languages: set[str] = set()
 
-    def _cores(
-        self, samples: np.ndarray, words: Sequence[str], language: str | None, quiet: np.ndarray
-    ) -> list[Core]:
+    def _cores(self, samples: np.ndarray, words: Sequence[str], language: str | None, quiet: np.ndarray) -> list[Core]:
         hop = self.frame_length
         frames, steps = len(samples) // hop, round(hop / self.sampling_rate / STEP)
         quiet = np.logical_and.reduce(quiet[: frames * steps].reshape(frames, steps), axis=1)
@@ -49,16 +45,12 @@ class WhisperAligner(Aligner):
         cores = self._in_windows(samples, words, self._language_code(language), quiet[shown])
         return [Core(int(shown[core.start]), int(shown[core.end - 1]) + 1) for core in cores]
 
-    def _in_windows(
-        self, samples: np.ndarray, words: Sequence[str], code: str | None, quiet: np.ndarray
-    ) -> list[Core]:
+    def _in_windows(self, samples: np.ndarray, words: Sequence[str], code: str | None, quiet: np.ndarray) -> list[Core]:
         model, hop, frames = self._model, self.frame_length, len(quiet)
         spellings = [_spoken(word) for word in words]
         sizes = np.array([len(model.spell(f" {spelling}")) for spelling in spellings])
         if sizes.max() > model.max_tokens:
-            raise DataError(
-                f"The word {max(words, key=len)!r:.40} is too long for Whisper. Split it with spaces."
-            )
+            raise DataError(f"The word {max(words, key=len)!r:.40} is too long for Whisper. Split it with spaces.")
 
         cores: list[Core] = []
         start = 0
@@ -70,12 +62,8 @@ class WhisperAligner(Aligner):
             budget = min(model.max_tokens, _SURPLUS * share * sizes[done:].sum())
             count = max(1, int(np.searchsorted(np.cumsum(sizes[done:]), budget, "right")))
             more_text, more_audio = done + count < len(words), end < frames
-            attention = self._attention(
-                samples[start * hop : end * hop], spellings[done : done + count], code
-            )
-            found = _follow(
-                attention, spellings[done : done + count], quiet[start:end], more_text, more_audio
-            )
+            attention = self._attention(samples[start * hop : end * hop], spellings[done : done + count], code)
+            found = _follow(attention, spellings[done : done + count], quiet[start:end], more_text, more_audio)
             if more_text or more_audio:
                 found = _trusted(found, end - start, more_text)
             cores += [Core(start + core.start, start + core.end) for core in found]
@@ -93,9 +81,7 @@ class WhisperAligner(Aligner):
         code = self._model.language_code(language)
         if language and code is None and language not in self._unknown_languages:
             self._unknown_languages.add(language)
-            _log.warning(
-                "This Whisper model does not know the language %r, and aligns as it hears.", language
-            )
+            _log.warning("This Whisper model does not know the language %r, and aligns as it hears.", language)
         return code
 
 

@@ -63,10 +63,7 @@ def analyze(
 
     left_out = [f"every sample after the first {max_samples:,}"] if dataset.shortened else []
     if quick:
-        left_out += [
-            "the alignment section",
-            "the cross-field section (duplicates, pairs, mixed models, lengths)",
-        ]
+        left_out += ["the alignment section", "the cross-field section (duplicates, pairs, mixed models, lengths)"]
     return Report(
         dataset=dataset.name,
         samples=samples,

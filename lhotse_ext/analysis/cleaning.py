@@ -25,9 +25,7 @@ def output_paths(dataset: Dataset, output: Path) -> dict[str, Path]:
             raise ConfigError(f"The clean copy of a .pt list must end in .pt, and {output} does not.")
         paths = {"": output}
     elif any(path.is_dir() for path in dataset.files):
-        raise ConfigError(
-            "A Shar folder's arrays cannot go into a manifest. Clean the cuts before exporting."
-        )
+        raise ConfigError("A Shar folder's arrays cannot go into a manifest. Clean the cuts before exporting.")
     elif output.suffix == ".pt" or (is_manifest and len(dataset.contents) > 1):
         raise ConfigError(f"Give a folder for the clean manifests, not {output}.")
     else:
@@ -35,17 +33,13 @@ def output_paths(dataset: Dataset, output: Path) -> dict[str, Path]:
         paths = {part: output if is_manifest else output / name for part, name in names.items()}
     for path in paths.values():
         if path.exists():
-            raise ConfigError(
-                f"{path} exists already. Delete it, or choose another place for the clean copy."
-            )
+            raise ConfigError(f"{path} exists already. Delete it, or choose another place for the clean copy.")
         if not (parent := next(each for each in path.absolute().parents if each.exists())).is_dir():
             raise ConfigError(f"{parent} is not a folder. Choose another place for the clean copy.")
     return paths
 
 
-def write(
-    dataset: Dataset, paths: Mapping[str, Path], ledger: Ledger, findings: Sequence[Finding]
-) -> dict[str, int]:
+def write(dataset: Dataset, paths: Mapping[str, Path], ledger: Ledger, findings: Sequence[Finding]) -> dict[str, int]:
     """A pair stays or goes as a whole, and of cuts with one id the first stays.
 
     :return: the samples in each file. No file is written for a part that has none left, or if the input is
@@ -67,9 +61,7 @@ def write(
         for cut in _read_again(items[part], part, ledger):
             if ledger.claim(part, str(cut.id)):
                 if cut.is_in_memory:
-                    raise ConfigError(
-                        f"Cut {cut.id!r} holds data in memory, which a manifest cannot. Store it first."
-                    )
+                    raise ConfigError(f"Cut {cut.id!r} holds data in memory, which a manifest cannot. Store it first.")
                 counts[str(paths[part])] = counts.get(str(paths[part]), 0) + 1
                 yield cut.to_dict()
 

@@ -36,8 +36,7 @@ def read_clip(cut: Cut) -> Clip:
         features = track.features
         # An imported cut's features are one of its fields again.
         if features and any(
-            (each.storage_path, each.storage_key) == (features.storage_path, features.storage_key)
-            for each in arrays
+            (each.storage_path, each.storage_key) == (features.storage_path, features.storage_key) for each in arrays
         ):
             features = None
         for name, manifest in [*custom.items(), ("features", features)]:
@@ -60,9 +59,7 @@ def _read_field(clip: Clip, cut: Cut, name: str, manifest: Manifest, info: Mappi
     stored = manifest.array if isinstance(manifest, TemporalArray) else manifest
     if stored.storage_path:
         one_file_each = stored.storage_type.endswith("_files")
-        clip.files.append(
-            f"{stored.storage_path}/{stored.storage_key}" if one_file_each else stored.storage_path
-        )
+        clip.files.append(f"{stored.storage_path}/{stored.storage_key}" if one_file_each else stored.storage_path)
     if info and info.get("format") != FORMAT:
         clip.faults.append((Check.NEWER_FORMAT, name, f"format {info.get('format')!r}"))
         return
@@ -110,9 +107,7 @@ def _reading_fault(name: str, error: Exception, path: object) -> tuple[Check, st
 def _unmet_form(kind: str, values: np.ndarray | None) -> str | None:
     if kind == "whisper" and (values is None or values.ndim != 2 or values.dtype.kind != "f"):
         return "floats of shape (frames, width)"
-    if kind == "snac" and (
-        values is None or values.shape[1:] not in ((7,), (15,)) or values.dtype.kind == "f"
-    ):
+    if kind == "snac" and (values is None or values.shape[1:] not in ((7,), (15,)) or values.dtype.kind == "f"):
         return "integers of shape (frames, 7) or (frames, 15)"
     return None
 

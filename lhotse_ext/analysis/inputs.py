@@ -42,9 +42,7 @@ def open_dataset(source: Source, target: Source | None, max_samples: int | None)
             raise ConfigError(f"{source} holds both questions and answers. Give no target cuts with it.")
         items = load_pt_list(_path(source))
         chosen = items[:max_samples]
-        return Dataset(
-            str(source), pt_items.parts_of(chosen), [_path(source)], items, len(chosen) < len(items)
-        )
+        return Dataset(str(source), pt_items.parts_of(chosen), [_path(source)], items, len(chosen) < len(items))
 
     given = [source] if target is None else [source, target]
     name = " + ".join("CutSet" if isinstance(each, CutSet) else str(each) for each in given)
@@ -170,9 +168,7 @@ def _parts(source: Source) -> Mapping[str, CutSet | Path]:
 def _one(source: Source) -> CutSet | Path:
     parts = _parts(source)
     if len(parts) > 1:
-        raise ConfigError(
-            f"{source} has the parts {', '.join(parts)}. Give it alone, or one of its manifests."
-        )
+        raise ConfigError(f"{source} has the parts {', '.join(parts)}. Give it alone, or one of its manifests.")
     return next(iter(parts.values()))
 
 
@@ -182,9 +178,7 @@ def _open(path: Path) -> CutSet:
     if manifest_kind(path) == "cuts":
         return open_cuts(path)
     if not path.name.endswith((".jsonl", ".jsonl.gz", ".json", ".json.gz")):
-        raise ConfigError(
-            f"{path} is not a cut manifest (.jsonl or .jsonl.gz) or a speech-to-speech .pt list."
-        )
+        raise ConfigError(f"{path} is not a cut manifest (.jsonl or .jsonl.gz) or a speech-to-speech .pt list.")
     try:
         with gzip.open(path) if path.suffix == ".gz" else path.open("rb") as file:
             if file.read(1024).strip() in (b"", b"[]"):

@@ -54,9 +54,7 @@ class Ledger:
 
     def enter_files(self, paths: Iterable[object]) -> None:
         """Some kinds of storage have a file for each array."""
-        self._database.executemany(
-            "INSERT OR IGNORE INTO files VALUES (?)", ([_encode(str(each))] for each in paths)
-        )
+        self._database.executemany("INSERT OR IGNORE INTO files VALUES (?)", ([_encode(str(each))] for each in paths))
 
     def files(self) -> Iterator[str]:
         return (_decode(path) for (path,) in self._database.execute("SELECT path FROM files"))
@@ -141,9 +139,7 @@ class Ledger:
                     self.flag_rows(check, rows.runs(), field, detail)
         self._votes.clear()
         order = {check.name.lower(): index for index, check in enumerate(Check)}
-        return sorted(
-            self._findings.values(), key=lambda each: (SEVERITIES.index(each.severity), order[each.check])
-        )
+        return sorted(self._findings.values(), key=lambda each: (SEVERITIES.index(each.severity), order[each.check]))
 
     def _select(self, query: str, *values: Any) -> Iterator[tuple[Place, list[Any]]]:
         for row, part, clip_id, *rest in self._database.execute(query, values):

@@ -29,9 +29,7 @@ def visible(text: str) -> str:
 
 def verdict(report: Json) -> str:
     counts = Counter(finding["severity"] for finding in report["findings"])
-    word = (
-        "NOT READY" if not report["ready"] else "READY AS FAR AS CHECKED" if report["left_out"] else "READY"
-    )
+    word = "NOT READY" if not report["ready"] else "READY AS FAR AS CHECKED" if report["left_out"] else "READY"
     return f"{word}: " + ", ".join(plural(counts[severity], severity) for severity in SEVERITIES[:2])
 
 
@@ -53,10 +51,7 @@ def where(finding: Json) -> str:
 
 def evidence(finding: Json, most_ids: int) -> Lines:
     if ids := finding["ids"][:most_ids]:
-        yield (
-            "ids",
-            ", ".join(ids) + f" and {finding['count'] - len(ids):,} more" * (finding["count"] > len(ids)),
-        )
+        yield ("ids", ", ".join(ids) + f" and {finding['count'] - len(ids):,} more" * (finding["count"] > len(ids)))
     if finding["detail"]:
         yield "first" if finding["count"] > 1 else "found", finding["detail"]
     yield "remedy", finding["remedy"]
@@ -95,9 +90,7 @@ def size(report: Json) -> str:
         return "nothing on disk"
     each = found["bytes_per_sample"]
     share = "which also hold samples that were not read" if each is None else f"{_bytes(each)} a sample"
-    return f"{_bytes(found['bytes'])} in {plural(found['files'], 'file')}" + f", {share}" * bool(
-        report["samples"]
-    )
+    return f"{_bytes(found['bytes'])} in {plural(found['files'], 'file')}" + f", {share}" * bool(report["samples"])
 
 
 def plural(count: int, noun: str) -> str:
@@ -123,10 +116,7 @@ def _fields(part: Json) -> Lines:
 
 
 def _values(found: Json, is_whisper: bool) -> Lines:
-    models = [
-        f"{name} (width {width or 'unknown'})" if is_whisper else name
-        for name, width in found["models"].items()
-    ]
+    models = [f"{name} (width {width or 'unknown'})" if is_whisper else name for name, width in found["models"].items()]
     if is_whisper and not models:
         fitting = [name for name, width in WHISPER_WIDTHS.items() if str(width) in found["widths"]]
         models = ["not recorded" + f"; the width is that of Whisper {' and '.join(fitting)}" * bool(fitting)]
@@ -136,10 +126,7 @@ def _values(found: Json, is_whisper: bool) -> Lines:
     yield from _spread("frames", found["frames"])
     if found["values"]:
         yield "values", ", ".join(f"{name} {value:.4g}" for name, value in found["values"].items())
-    yield (
-        "samples with",
-        "NaN {nan:,}, infinity {infinity:,}, near-constant values {near_constant:,}".format(**found),
-    )
+    yield ("samples with", "NaN {nan:,}, infinity {infinity:,}, near-constant values {near_constant:,}".format(**found))
 
 
 def _codes(found: Json) -> Lines:
@@ -163,10 +150,7 @@ def _text(found: Json) -> Lines:
     for name in ("characters", "words", "tokens"):
         yield from _spread(name, found[name])
     if found["unspaced"]:
-        yield (
-            "no spaces",
-            f"in {plural(found['unspaced'], 'sample')}, each letter of such a script counts as a word",
-        )
+        yield ("no spaces", f"in {plural(found['unspaced'], 'sample')}, each letter of such a script counts as a word")
     for name, each in found["examples"].items():
         yield name, f"{each['id']}: {_shortened(each['text'], each['characters'])}"
 
@@ -191,10 +175,7 @@ def _spread(label: str, found: Json | None, form: str = ",.0f") -> Lines:
     if found and found["min"] == found["max"]:
         yield label, f"{found['min']:{form}}"
     elif found:
-        yield (
-            label,
-            "  ".join(f"{key} {found[key]:{form}}" for key in ("min", "p5", "median", "p95", "max", "mean")),
-        )
+        yield (label, "  ".join(f"{key} {found[key]:{form}}" for key in ("min", "p5", "median", "p95", "max", "mean")))
 
 
 def _shares(counts: Mapping[str, int]) -> str:

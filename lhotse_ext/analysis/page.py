@@ -63,9 +63,7 @@ def render(report: Json, sounds: Mapping[str, Sequence[Sound]], snac: str | None
 
 def _plots(part: Json) -> Iterator[Plot]:
     spreads = {"Duration, seconds": part["seconds"]}
-    spreads |= {
-        f"Frames of {name}": each["frames"] for name, each in (part["whisper"] | part["snac"]).items()
-    }
+    spreads |= {f"Frames of {name}": each["frames"] for name, each in (part["whisper"] | part["snac"]).items()}
     spreads |= {"Characters of text": part["text"]["characters"], "Text tokens": part["text"]["tokens"]}
     for title, spread in spreads.items():
         if spread:

@@ -42,9 +42,7 @@ def _answer(clip_id: str, item: Item) -> Clip:
     clip = _clip(clip_id, item, "answer")
     if (values := _array(clip, item, _TOKENS, "snac")) is not None:
         info = {"untrained": item.get("untrained") is True}
-        clip.fields[_TOKENS] = Field(
-            "snac", values, values.dtype.name, ORPHEUS.slots, 1 / SNAC_FRAME_RATE, info
-        )
+        clip.fields[_TOKENS] = Field("snac", values, values.dtype.name, ORPHEUS.slots, 1 / SNAC_FRAME_RATE, info)
     clip.set_text_tokens(item.get("text_tokens"))
     _read_words(clip, item.get(_WORDS))
     return clip

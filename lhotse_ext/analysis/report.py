@@ -75,9 +75,7 @@ class Report:
         return self.to_text()
 
     def __repr__(self) -> str:
-        return (
-            f"Report(ready={self.ready}, samples={self.samples}, findings={[f.check for f in self.findings]})"
-        )
+        return f"Report(ready={self.ready}, samples={self.samples}, findings={[f.check for f in self.findings]})"
 
 
 def _write(path: Path, text: str) -> None:

@@ -37,9 +37,7 @@ def read_supervisions(clip: Clip, cut: Cut) -> None:
         clip.faults.append((Check.STALE_TOKENS, "text_tokens", f"made from {custom['tokenized_text']!r:.80}"))
     match custom.get("word_tokens"):
         case [*by_word] if len(by_word) == len(clip.words) and all(type(each) is list for each in by_word):
-            clip.words = [
-                word._replace(tokens=len(each)) for word, each in zip(clip.words, by_word, strict=True)
-            ]
+            clip.words = [word._replace(tokens=len(each)) for word, each in zip(clip.words, by_word, strict=True)]
 
 
 def _words(clip: Clip, supervision: SupervisionSegment, origin: float) -> list[Word]:

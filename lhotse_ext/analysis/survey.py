@@ -62,9 +62,7 @@ def survey(part: Part, ledger: Ledger, quick: bool) -> Survey:
             for name, each in clip.fields.items():
                 key = (each.kind if each.kind in ("whisper", "snac") else "other", name)
                 if key not in arrays:
-                    arrays[key] = (
-                        Codes(name, ledger) if each.kind == "snac" else Values(name, each.kind, ledger)
-                    )
+                    arrays[key] = Codes(name, ledger) if each.kind == "snac" else Values(name, each.kind, ledger)
                 arrays[key].add(place, clip, each)
             if clip.seconds is not None:
                 durations.add(clip.seconds)
@@ -103,15 +101,12 @@ def _example(clip: Clip) -> dict[str, Any]:
             for name, each in clip.fields.items()
         },
         "words": [
-            {"word": word.text, "start": word.start, "end": word.end}
-            for word in filter(has_possible_times, clip.words)
+            {"word": word.text, "start": word.start, "end": word.end} for word in filter(has_possible_times, clip.words)
         ],
     }
 
 
 def _sound(clip: Clip) -> Sound:
     codes = clip.first("snac")
-    tokens = (
-        None if codes is None else codes.values[: codes.frames * codes.width].reshape(-1, codes.width).copy()
-    )
+    tokens = None if codes is None else codes.values[: codes.frames * codes.width].reshape(-1, codes.width).copy()
     return Sound(clip.cut if clip.cut is not None and clip.cut.has_recording else None, tokens)

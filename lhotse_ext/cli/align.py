@@ -22,19 +22,13 @@ from lhotse_ext.cli.cut_arguments import EXISTING, read_part
 @click.option("--language", help="For Whisper, such as de.  [default: the supervision's, or else detected]")
 @click.option("-d", "--device", default="auto", show_default=True, help="auto, cpu, cuda or cuda:N.")
 @click.option("--overwrite", is_flag=True, help="Replace the word times that are already there.")
-def align(
-    cuts: Path, output_cuts: Path, model: str, language: str | None, device: str, overwrite: bool
-) -> None:
+def align(cuts: Path, output_cuts: Path, model: str, language: str | None, device: str, overwrite: bool) -> None:
     """Find when each word of the transcripts is spoken.
 
     OUTPUT_CUTS, a .jsonl.gz file that may be CUTS itself, gets every cut, with the words in Lhotse's
     alignment["word"].
     """
-    report = alignment.align(
-        read_part(cuts), output_cuts, model, language=language, device=device, overwrite=overwrite
-    )
-    click.echo(
-        f"Wrote {output_cuts}: {report.aligned:,} supervisions aligned, {report.kept:,} had words already."
-    )
+    report = alignment.align(read_part(cuts), output_cuts, model, language=language, device=device, overwrite=overwrite)
+    click.echo(f"Wrote {output_cuts}: {report.aligned:,} supervisions aligned, {report.kept:,} had words already.")
     if report.failed:
         click.echo(f"{len(report.failed):,} cut(s) could not be aligned, as named above.")

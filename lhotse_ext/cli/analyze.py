@@ -53,9 +53,7 @@ def analyze(
     for file in filter(None, (json_file, html_file)):
         # As in `--json questions.jsonl.gz answers.jsonl.gz`, where --json was taken for a flag.
         if file.resolve() in inputs or _holds_data(file):
-            raise click.UsageError(
-                f"The report would overwrite {file}. Give --json and --html a file of their own."
-            )
+            raise click.UsageError(f"The report would overwrite {file}. Give --json and --html a file of their own.")
 
     report = analysis.analyze(data, target_cuts, **options)
     if json_file == Path("-"):

@@ -12,9 +12,7 @@ from lhotse_ext.errors import Rejection, describe_rejections
 _DELIMITER_NAMES = {"tab": "\t", "\\t": "\t", "pipe": "|", "comma": ",", "semicolon": ";"}
 
 
-def _parse_columns(
-    _: click.Context, __: click.Parameter, values: Sequence[str]
-) -> dict[str, str | int | None]:
+def _parse_columns(_: click.Context, __: click.Parameter, values: Sequence[str]) -> dict[str, str | int | None]:
     columns: dict[str, str | int | None] = {}
     for value in values:
         role, equals, column = (word.strip() for word in value.partition("="))
@@ -49,13 +47,9 @@ def corpus_options(command: Callable[..., Any]) -> Callable[..., Any]:
         help="The folder that the corpus's audio paths start from.",
     )
     @click.option("--encoding", metavar="NAME", help="The text encoding, such as cp1251.")
-    @click.option(
-        "--delimiter", metavar="CHAR", callback=_parse_delimiter, help="The field separator, or 'tab'."
-    )
+    @click.option("--delimiter", metavar="CHAR", callback=_parse_delimiter, help="The field separator, or 'tab'.")
     @click.option("--header/--no-header", default=None, help="Whether the table has a row of column names.")
-    @click.option(
-        "--quoting/--no-quoting", default=None, help="Whether double quotes enclose fields, as in CSV."
-    )
+    @click.option("--quoting/--no-quoting", default=None, help="Whether double quotes enclose fields, as in CSV.")
     @functools.wraps(command)
     def with_options(*args: Any, **kwargs: Any) -> Any:
         from lhotse_ext.corpora import CorpusOptions

@@ -19,7 +19,5 @@ def read_part(path: Path, preferred: str | None = None) -> Iterator[Cut]:
     corpus = read_corpus(path)
     print_rejections(corpus.rejected)
     if len(corpus.parts) > 1 and preferred not in corpus.parts:
-        raise ConfigError(
-            f"{path} has the parts {', '.join(corpus.parts)}. Give the manifest of one of them."
-        )
+        raise ConfigError(f"{path} has the parts {', '.join(corpus.parts)}. Give the manifest of one of them.")
     return checked_cuts(corpus.parts.get(preferred or "", next(iter(corpus.parts.values()))))

@@ -13,15 +13,11 @@ from lhotse_ext.tokens import TokenLayout
 @click.command()
 @click.argument("source", type=EXISTING)
 @click.argument("output_dir", type=click.Path(file_okay=False, path_type=Path))
-@click.option(
-    "--snac", metavar="MODEL", help="[default: the model that made the codes, or else the 24 kHz one]"
-)
+@click.option("--snac", metavar="MODEL", help="[default: the model that made the codes, or else the 24 kHz one]")
 @click.option("--id", "ids", multiple=True, help="Decode only this item. Repeatable.")
 @click.option("-n", "--max-samples", type=click.IntRange(min=1), metavar="N", help="Decode only the first N.")
 @click.option("--field", default="snac", show_default=True, help="The cuts' field that holds the codes.")
-@click.option(
-    "--after-tokenizer", metavar="TOKENIZER", help="The ids follow this vocabulary, and are not Orpheus's."
-)
+@click.option("--after-tokenizer", metavar="TOKENIZER", help="The ids follow this vocabulary, and are not Orpheus's.")
 @click.option("-d", "--device", default="auto", show_default=True, help="auto, cpu, cuda or cuda:N.")
 def decode(
     source: Path,

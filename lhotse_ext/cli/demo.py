@@ -31,16 +31,12 @@ _EMBEDDED_CORPUS = Path(__file__).parents[1] / "demo_corpus" / "pairs.jsonl"
 _WHISPER = "openai/whisper-tiny"
 _MOST_SECONDS = 120  # Of each part of a corpus.
 _BATCHES = 5  # About as many as an epoch should have.
-_UNTRAINED = (
-    "UNTRAINED SNAC weights were used: the codes have the right form, but do not represent the audio."
-)
+_UNTRAINED = "UNTRAINED SNAC weights were used: the codes have the right form, but do not represent the audio."
 
 
 @click.command()
 @click.argument("output_dir", required=False, type=click.Path(file_okay=False, path_type=Path))
-@click.option(
-    "--corpus", type=click.Path(exists=True, path_type=Path), help="Use the start of your own corpus."
-)
+@click.option("--corpus", type=click.Path(exists=True, path_type=Path), help="Use the start of your own corpus.")
 @corpus_options
 def demo(output_dir: Path | None, corpus: Path | None, options: CorpusOptions) -> None:
     """Run everything on a small corpus, in about a minute.
@@ -60,9 +56,7 @@ def demo(output_dir: Path | None, corpus: Path | None, options: CorpusOptions) -
     extractors = {"whisper": WhisperExtractor(WhisperExtractorConfig(_WHISPER)), "snac": snac}
     summary = launch(parts, extractors, output_dir / "extracted", overwrite=True, world_size=1)
     click.echo(summary)
-    parts = {
-        part: CutSet.from_file(path).to_eager() for part, (path, count) in summary.manifests.items() if count
-    }
+    parts = {part: CutSet.from_file(path).to_eager() for part, (path, count) in summary.manifests.items() if count}
 
     _heading("3. Read a cut with plain Lhotse, and decode its codes")
     cuts = parts.get("target") or next(iter(parts.values()))
@@ -86,13 +80,8 @@ def demo(output_dir: Path | None, corpus: Path | None, options: CorpusOptions) -
     _heading("5. Stop in the middle of an epoch, and resume")
     _stop_and_resume(partial(SingleCutSampler, cuts, max_duration=_limit(cuts), shuffle=True), output_dir)
     for source, target in paired_parts(parts)[:1]:
-        limits: Any = {
-            "max_source_duration": _limit(parts[source]),
-            "max_target_duration": _limit(parts[target]),
-        }
-        _stop_and_resume(
-            partial(CutPairsSampler, parts[source], parts[target], shuffle=True, **limits), output_dir
-        )
+        limits: Any = {"max_source_duration": _limit(parts[source]), "max_target_duration": _limit(parts[target])}
+        _stop_and_resume(partial(CutPairsSampler, parts[source], parts[target], shuffle=True, **limits), output_dir)
 
     if snac.provenance()["untrained"]:
         click.secho(f"\n{_UNTRAINED}", fg="yellow", bold=True)
@@ -111,9 +100,7 @@ def _opening_cuts(parts: Mapping[str, CutSet]) -> dict[str, CutSet]:
             counts.append(max(1, int((ends <= _MOST_SECONDS).sum())))
     if counts:
         click.echo(f"The demo takes only the first {min(counts)} cuts. `lhotse-ext extract` takes them all.")
-    opening = {
-        part: CutSet.from_cuts(islice(cuts, min(counts, default=None))) for part, cuts in parts.items()
-    }
+    opening = {part: CutSet.from_cuts(islice(cuts, min(counts, default=None))) for part, cuts in parts.items()}
     for part, cuts in opening.items():
         click.echo(f"{part or 'corpus'}: {len(cuts)} cuts, {sum(cut.duration for cut in cuts):.1f} s")
     return opening
@@ -125,11 +112,7 @@ def _snac_extractor(fallback_folder: Path) -> SnacExtractor:
     try:
         published.provenance()
     except ModelUnavailableError as error:
-        click.secho(
-            f"{'!' * 100}\nGoing on with UNTRAINED SNAC weights.\n{error}\n{'!' * 100}",
-            fg="yellow",
-            bold=True,
-        )
+        click.secho(f"{'!' * 100}\nGoing on with UNTRAINED SNAC weights.\n{error}\n{'!' * 100}", fg="yellow", bold=True)
     else:
         return published
 
@@ -153,9 +136,7 @@ class _Dataset:
         source, target = batch if isinstance(batch, tuple) else (batch, batch)
         return {
             "ids": [cut.id for cut in source],
-            "whisper": pad_sequence(
-                [torch.from_numpy(load_field(cut, "whisper")) for cut in source], True, 0
-            ),
+            "whisper": pad_sequence([torch.from_numpy(load_field(cut, "whisper")) for cut in source], True, 0),
             "snac": pad_sequence([torch.from_numpy(load_field(cut, "snac")) for cut in target], True, -1),
         }
 
@@ -170,9 +151,7 @@ def _stop_and_resume(new_sampler: Callable[[], Any], output_dir: Path) -> None:
     loader = ResumableDataLoader(_Dataset(), sampler=new_sampler())
     name = type(loader.sampler).__name__
     click.echo(name)
-    seen = [
-        show(number, batch) for number, batch in enumerate(islice(loader, len(uninterrupted) // 2), start=1)
-    ]
+    seen = [show(number, batch) for number, batch in enumerate(islice(loader, len(uninterrupted) // 2), start=1)]
     checkpoint = output_dir / f"{name}.json"
     checkpoint.write_text(json.dumps(loader.state_dict()))
     click.echo(f"  -- stopped; a new loader reads {checkpoint} ({checkpoint.stat().st_size} bytes) --")

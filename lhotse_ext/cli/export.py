@@ -32,12 +32,8 @@ def export() -> None:
 )
 @click.option("--speaker-prefix", is_flag=True, help="Write the text as 'speaker: transcript'.")
 @click.option("--mask-prompt", is_flag=True, help="Set the prompt's labels to -100.")
-@click.option(
-    "--remove-repeated-frames", is_flag=True, help="Drop frames whose slot 0 repeats. This loses audio."
-)
-@click.option(
-    "--max-length", type=click.IntRange(min=1), metavar="N", help="Leave out sequences of more ids."
-)
+@click.option("--remove-repeated-frames", is_flag=True, help="Drop frames whose slot 0 repeats. This loses audio.")
+@click.option("--max-length", type=click.IntRange(min=1), metavar="N", help="Leave out sequences of more ids.")
 def orpheus(cuts: Path, output: Path, **options: Any) -> None:
     """Text and SNAC codes as Orpheus's token sequences, in Parquet.
 
@@ -59,13 +55,9 @@ def _bytes(context: click.Context, option: click.Parameter, value: str | None) -
 @export.command("speech-to-speech")
 @click.argument("cuts", type=EXISTING)
 @click.argument("output", type=click.Path(dir_okay=False, path_type=Path))
-@click.option(
-    "--target-cuts", type=EXISTING, help="The answers, unless CUTS is a folder that has both sides."
-)
+@click.option("--target-cuts", type=EXISTING, help="The answers, unless CUTS is a folder that has both sides.")
 @click.option("--tokenizer", help=f"{_TOKENIZER}  [default: write the stored tokens, if any]")
-@click.option(
-    "--max-size", callback=_bytes, metavar="SIZE", help="Split into files of at most this, such as 2GB."
-)
+@click.option("--max-size", callback=_bytes, metavar="SIZE", help="Split into files of at most this, such as 2GB.")
 def speech_to_speech(
     cuts: Path, output: Path, target_cuts: Path | None, tokenizer: str | None, max_size: int | None
 ) -> None:

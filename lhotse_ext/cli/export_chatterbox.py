@@ -31,9 +31,7 @@ from lhotse_ext.exchange.chatterbox import export_chatterbox
     show_default=True,
     help="Take the voice from the clip itself, or from another clip of its speaker.",
 )
-@click.option(
-    "--prompt-duration", type=click.FloatRange(0.1, 30), metavar="SECONDS", default=3.0, show_default=True
-)
+@click.option("--prompt-duration", type=click.FloatRange(0.1, 30), metavar="SECONDS", default=3.0, show_default=True)
 @click.option("--max-text-tokens", type=click.IntRange(1), default=2048, help="Leave out clips with more.")
 @click.option("--max-speech-tokens", type=click.IntRange(1), default=4096, help="Leave out clips with more.")
 @click.option("--s3", metavar="MODEL", help="The S3 model for the prompts, if it has moved since extraction.")

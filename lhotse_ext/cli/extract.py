@@ -12,13 +12,7 @@ from lhotse_ext.configs import check_keys, from_mapping, load_yaml
 from lhotse_ext.corpora import CorpusOptions, read_corpus
 from lhotse_ext.errors import ConfigError
 from lhotse_ext.extraction.api import launch
-from lhotse_ext.extractors import (
-    ModelExtractor,
-    S3Extractor,
-    SnacExtractor,
-    SpeakerExtractor,
-    WhisperExtractor,
-)
+from lhotse_ext.extractors import ModelExtractor, S3Extractor, SnacExtractor, SpeakerExtractor, WhisperExtractor
 from lhotse_ext.extras import require
 
 _EXTRACTORS: dict[str, type[ModelExtractor]] = {
@@ -30,9 +24,7 @@ _Settings = dict[str, dict[str, Any]]
 @click.command()
 @click.argument("cuts", type=click.Path(exists=True, path_type=Path))
 @click.argument("output_dir", type=click.Path(file_okay=False, path_type=Path))
-@click.option(
-    "--whisper", metavar="MODEL", help="Add the field 'whisper': a hub name, a folder or a .pt file."
-)
+@click.option("--whisper", metavar="MODEL", help="Add the field 'whisper': a hub name, a folder or a .pt file.")
 @click.option("--snac", metavar="MODEL", help="Add the field 'snac': a hub name or a folder.")
 @click.option("--s3", metavar="MODEL", help="Add the field 's3', Chatterbox's speech tokens.")
 @click.option("--speaker", metavar="MODEL", help="Add the field 'speaker', Chatterbox's speaker embedding.")
@@ -58,9 +50,7 @@ _Settings = dict[str, dict[str, Any]]
 )
 @click.option("-d", "--device", metavar="DEVICE", help="auto, cpu, cuda or cuda:N.  [default: auto]")
 @click.option("--scheduler", metavar="ADDRESS", help="Run on the Dask cluster with this scheduler.")
-@click.option(
-    "--overwrite", is_flag=True, help="Replace fields that were made with other weights or settings."
-)
+@click.option("--overwrite", is_flag=True, help="Replace fields that were made with other weights or settings.")
 @corpus_options
 def extract(
     cuts: Path,
@@ -138,8 +128,6 @@ def _dask_client(address: str | None) -> Iterator[Any]:
     try:
         client = distributed.Client(address, set_as_default=False)
     except (OSError, ValueError) as error:
-        raise ConfigError(
-            f"Cannot reach a Dask scheduler at {address}: {error}. Check the address."
-        ) from error
+        raise ConfigError(f"Cannot reach a Dask scheduler at {address}: {error}. Check the address.") from error
     with client:
         yield client

@@ -23,9 +23,7 @@ def _seconds(context: click.Context, option: click.Parameter, value: float | Non
     return value
 
 
-def _frames(
-    context: click.Context, option: click.Parameter, values: tuple[str, ...]
-) -> dict[str, int] | None:
+def _frames(context: click.Context, option: click.Parameter, values: tuple[str, ...]) -> dict[str, int] | None:
     parts = (value.rpartition("=") for value in values)
     return {field or "features": _COUNT.convert(count, option, context) for field, _, count in parts} or None
 
@@ -103,10 +101,7 @@ def _lines(summary: Summary, ranks: int) -> Iterator[tuple[str, str]]:
     for name, side in zip(("source ", "target ") if paired else ("",), summary.sides, strict=True):
         yield f"{name}audio".capitalize(), _time(side.seconds)
         yield f"{name}padding".capitalize(), f"{side.padding:.1%}"
-        yield (
-            f"Largest {name}batch",
-            f"{side.largest_padded_seconds:,.1f} s padded, size {side.cuts_in_largest:,}",
-        )
+        yield (f"Largest {name}batch", f"{side.largest_padded_seconds:,.1f} s padded, size {side.cuts_in_largest:,}")
     least, most = map(_time, summary.rank_seconds)
     yield "Rank balance", f"{least} to {most} padded for each rank; {summary.waiting:.1%} spent waiting"
     if summary.over_limit:

@@ -45,11 +45,7 @@ def _describe(cuts: "CutSet") -> str:
             example = f"\n  first: id {cut.id!r}" + (f", speaker {_shorten(speaker)!r}" if speaker else "")
             example += f", text {_shorten(text)!r}" if text else ", no text"
     length = f"{seconds / 3600:,.1f} h" if seconds >= 3600 else f"{seconds:,.1f} s"
-    return (
-        f"{_count(count, 'cut')}, {length}"
-        + f", {_count(len(speakers), 'speaker')}" * bool(speakers)
-        + example
-    )
+    return f"{_count(count, 'cut')}, {length}" + f", {_count(len(speakers), 'speaker')}" * bool(speakers) + example
 
 
 def _count(number: int, noun: str) -> str:

@@ -42,9 +42,7 @@ def read_aishell(root: Path, encoding: str | None) -> list[Entry | Rejection]:
     heard = {path.stem for _, path in clips}
     for cut_id, ((number, _), *_) in lines.items():
         if cut_id not in heard:
-            reason = (
-                f"{table}, line {number}: no {cut_id}.wav is in {root / 'wav'}. Unpack its speaker's archive."
-            )
+            reason = f"{table}, line {number}: no {cut_id}.wav is in {root / 'wav'}. Unpack its speaker's archive."
             entries.append(Rejection(cut_id, reason))
     return entries
 
@@ -56,9 +54,7 @@ def _entry(split: str, path: Path, table: Path, lines: list[tuple[int, str]]) ->
         return Rejection(cut_id, f"{path} has no transcript in {table.name}. Add one to use the clip.", split)
     place = f"{table}, line {lines[-1][0]}"
     if len(texts) > 1:
-        return Rejection(
-            cut_id, f"{place}: line {lines[0][0]} gives this id another text. Remove one.", split
-        )
+        return Rejection(cut_id, f"{place}: line {lines[0][0]} gives this id another text. Remove one.", split)
     if is_undecoded(text := texts.pop()):
         return Rejection(cut_id, f"{place}: bytes that do not fit the encoding. Mend the line.", split)
     return Entry(cut_id, place, {"": Clip(str(path), cut_id, text, path.parent.name, "Chinese")}, split)

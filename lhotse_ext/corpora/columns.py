@@ -47,9 +47,7 @@ def assign_roles(table: Table, options: CorpusOptions, exists: AudioTest) -> Rol
         roles["audio"] = [_find_audio(table, roles, scores, files)]
     if "text" not in roles:
         taken = _taken(roles)
-        roles["text"] = (
-            _only_prose(table, taken) if table.names else guess_text(table, roles["audio"][0], taken)
-        )
+        roles["text"] = _only_prose(table, taken) if table.names else guess_text(table, roles["audio"][0], taken)
     if table.names is None and "speaker" not in roles:
         roles = guess_labels(table, roles["audio"][0], _taken(roles)) | roles
     return roles

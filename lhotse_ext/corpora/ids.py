@@ -19,10 +19,7 @@ def file_ids(references: Iterable[str], root: Path) -> dict[str, str]:
     short = {path: _shorten(path) for path in paths.values()}
     # A name without a suffix is an id already, and may be the same file as a path with one.
     uses = Counter(name for path, name in short.items() if split_audio_suffix(path)[1] or "/" in path)
-    return {
-        reference: short[path] if uses[short[path]] < 2 else path.lstrip("/")
-        for reference, path in paths.items()
-    }
+    return {reference: short[path] if uses[short[path]] < 2 else path.lstrip("/") for reference, path in paths.items()}
 
 
 def segment_id(file_id: str, start: float | None) -> str:

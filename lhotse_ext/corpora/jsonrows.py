@@ -17,9 +17,7 @@ _BETWEEN_OBJECTS = re.compile(r"[\s,\[\]]*")
 
 def is_json(lines: list[str]) -> bool:
     """Whether a file holds JSON objects, whatever its suffix says. Title lines may come first."""
-    head = [line[:1000] for line in lines[:100] if line.strip() and not line.lstrip().startswith(_COMMENT)][
-        :5
-    ]
+    head = [line[:1000] for line in lines[:100] if line.strip() and not line.lstrip().startswith(_COMMENT)][:5]
     return any(re.match(r'\s*(\[\s*)?(\{\s*(["\'].*["\']\s*:|\}|$)|\[\s*\]?\s*$)', line) for line in head)
 
 
@@ -53,9 +51,7 @@ def _spread_values(path: Path, text: str, decoder: json.JSONDecoder) -> Iterator
 
 def _explain(error: Exception) -> str:
     if isinstance(error, json.JSONDecodeError):
-        if error.doc[error.pos : error.pos + 1] in ("}", "]") and error.doc[: error.pos].rstrip().endswith(
-            ","
-        ):
+        if error.doc[error.pos : error.pos + 1] in ("}", "]") and error.doc[: error.pos].rstrip().endswith(","):
             return "not valid JSON (a comma follows the last item)"
         return f"not valid JSON ({error.msg.removesuffix(' at')} at column {error.colno})"
     return "nested too deeply" if isinstance(error, RecursionError) else str(error)
@@ -79,9 +75,7 @@ def parse_json(path: Path, lines: list[str]) -> Table:
                 if columns[key] == len(names):
                     names.append(key)
         if len(names) > MAX_COLUMNS:
-            raise DataError(
-                f"{path}, line {number}: over {MAX_COLUMNS:,} keys. Write one object for each clip."
-            )
+            raise DataError(f"{path}, line {number}: over {MAX_COLUMNS:,} keys. Write one object for each clip.")
         rows.append(_row(number, value, columns, len(names)))
     return Table(path, names, len(names), [_padded(row, len(names)) for row in rows])
 

@@ -112,9 +112,7 @@ def _part_folders(folders: list[Path], depth: int) -> list[Source]:
     for path, part in parts.items():
         if part:
             found = _in_folder(path, depth + 1) or [Source("sidecars", path)] * _has_audio(path)
-            sources += [
-                s._replace(part=part_name(part, s.part.removeprefix(part).lstrip("_"))) for s in found
-            ]
+            sources += [s._replace(part=part_name(part, s.part.removeprefix(part).lstrip("_"))) for s in found]
     if any(source.kind == "sidecars" for source in sources):
         # Other folders' audio would be lost. Beside tables or manifests, it is what those point to.
         return [] if any(_has_audio(path) for path in folders if not parts[path]) else sources
@@ -180,9 +178,7 @@ def _distinct(folder: Path, sources: list[Source]) -> list[Source]:
     for part in dict.fromkeys(source.part for source in sources):
         if len(rivals := [source.path for source in sources if source.part == part]) > 1:
             what = f"its {part} part" if part else "the corpus"
-            raise DataError(
-                f"{folder}: {what} could be any of {_names(rivals)}. Give the one to read as CORPUS."
-            )
+            raise DataError(f"{folder}: {what} could be any of {_names(rivals)}. Give the one to read as CORPUS.")
     return sorted(sources, key=lambda source: (not source.part.startswith("train"), source.part))
 
 

@@ -41,9 +41,7 @@ def read_lines(path: Path, encoding: str | None = None, *, max_line: int = MAX_L
     try:
         text = data.decode(encoding, "surrogateescape")
     except UnicodeError as error:
-        raise DataError(
-            f"{path} is not {encoding} text ({error}). Name its encoding with --encoding."
-        ) from None
+        raise DataError(f"{path} is not {encoding} text ({error}). Name its encoding with --encoding.") from None
     # Not ``splitlines``, which also breaks at characters that may be part of a transcript.
     return [line.lstrip("\ufeff") for line in re.split(r"\r*\n|\r", text)]
 

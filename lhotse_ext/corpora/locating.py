@@ -53,9 +53,7 @@ class AudioFinder:
             return None
         folder, name = posixpath.split(as_posix(reference))
         if folder not in self._routes:
-            self._routes[folder] = list(
-                filter(None, (self._folder(*place) for place in self._places(folder)))
-            )
+            self._routes[folder] = list(filter(None, (self._folder(*place) for place in self._places(folder))))
         for place in self._routes[folder]:
             if file := self._file(place, name):
                 return file
@@ -77,9 +75,7 @@ class AudioFinder:
         if not folder and len(nested := self._nested.get(fold_case(split_audio_suffix(name)[0]), [])) > 1:
             return f"{name!r} is in both {nested[0]} and {nested[1]}. Give its folder in the table."
         suffix = "" if split_audio_suffix(name)[1] else ".{wav,flac,mp3,ogg,opus}"
-        tried = dict.fromkeys(
-            f"{Path(base, relative, name)}{suffix}" for base, relative in self._places(folder)
-        )
+        tried = dict.fromkeys(f"{Path(base, relative, name)}{suffix}" for base, relative in self._places(folder))
         return f"no audio file; tried {', '.join(tried)}. Correct the name, or pass --audio-dir."
 
     def _places(self, folder: str) -> list[tuple[str, str]]:

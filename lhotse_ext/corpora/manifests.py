@@ -41,11 +41,7 @@ def manifest_kind(path: Path) -> Literal["cuts", "recordings", "supervisions"] |
     if {"sources", "sampling_rate"} <= first.keys():
         return "recordings"
     is_supervision = {"id", "recording_id", "start", "duration"} <= first.keys()
-    return (
-        "supervisions"
-        if is_supervision and first.keys() <= SupervisionSegment.__annotations__.keys()
-        else None
-    )
+    return "supervisions" if is_supervision and first.keys() <= SupervisionSegment.__annotations__.keys() else None
 
 
 def open_cuts(path: Path) -> CutSet:
@@ -68,9 +64,7 @@ def checked_cuts(cuts: CutSet) -> Iterator[Cut]:
             count += 1
     except (*MALFORMED, OSError, EOFError, zlib.error, tarfile.TarError) as error:
         origin = getattr(cuts.data, "path", "The input")
-        raise DataError(
-            f"{origin}: cut {count + 1} is damaged ({error!r}). Write the manifest again."
-        ) from error
+        raise DataError(f"{origin}: cut {count + 1} is damaged ({error!r}). Write the manifest again.") from error
 
 
 def open_shar(folder: Path) -> CutSet:

@@ -44,16 +44,12 @@ def read_table(path: Path, options: CorpusOptions, split: str = "") -> list[Entr
 
 def _warn_of_respelled_speakers(entries: list[Entry | Rejection]) -> None:
     """Point out the first speaker whose name is another's but for letter case or a full stop."""
-    places = {
-        c.speaker: e.place for e in entries if isinstance(e, Entry) for c in e.clips.values() if c.speaker
-    }
+    places = {c.speaker: e.place for e in entries if isinstance(e, Entry) for c in e.clips.values() if c.speaker}
     spellings: dict[str, str] = {}
     for speaker, place in places.items():
         key = unicodedata.normalize("NFKC", speaker).casefold().rstrip(".")
         if (other := spellings.setdefault(key, speaker)) != speaker:
-            _log.warning(
-                f"{place}: {speaker!r} and {other!r} count as two speakers. Spell them alike if they are one."
-            )
+            _log.warning(f"{place}: {speaker!r} and {other!r} count as two speakers. Spell them alike if they are one.")
             return
 
 
@@ -64,14 +60,10 @@ class _RowReader:
         self._table, self._finder, self._split = table, finder, split
         self._roles = {role: columns for role, columns in roles.items() if columns}
         self._prefixes = {side: f"{side}_" for side in SIDES} if "source_audio" in roles else {"": ""}
-        files = (
-            self._value(row, f"{prefix}audio") for row in table.rows for prefix in self._prefixes.values()
-        )
+        files = (self._value(row, f"{prefix}audio") for row in table.rows for prefix in self._prefixes.values())
         self._file_ids = ids.file_ids(filter(None, files), table.path.parent.resolve())
         # A short row has lost a field, and nothing shows which. It is safe only if none that matter moved.
-        needed = [
-            min(columns) for role, columns in self._roles.items() if not role.endswith(("gender", "language"))
-        ]
+        needed = [min(columns) for role, columns in self._roles.items() if not role.endswith(("gender", "language"))]
         self._min_width = max(needed, default=0) + 1
 
     def read(self, row: Row) -> Entry | Rejection:
@@ -81,9 +73,7 @@ class _RowReader:
             cut_id = self._id(row) or cut_id
             self._check(row)
             split = split or self._split_of(row)
-            return Entry(
-                cut_id, place, {side: self._clip(row, p) for side, p in self._prefixes.items()}, split
-            )
+            return Entry(cut_id, place, {side: self._clip(row, p) for side, p in self._prefixes.items()}, split)
         except DataError as error:
             return Rejection(cut_id, f"{place}: {error}", split or None)
 
@@ -107,9 +97,7 @@ class _RowReader:
         if row.problem:
             raise DataError(row.problem)
         if any(is_undecoded(row.cell(column)) for columns in self._roles.values() for column in columns):
-            raise DataError(
-                "it has bytes that do not fit the file's encoding. Retype it, or pass --encoding."
-            )
+            raise DataError("it has bytes that do not fit the file's encoding. Retype it, or pass --encoding.")
         if len(row.cells) < self._min_width:
             count = f"{len(row.cells)} field{'s' * (len(row.cells) > 1)}"
             raise DataError(f"{count} where the table has {self._table.width}. Add what is missing.")
@@ -140,9 +128,7 @@ class _RowReader:
         if f"{prefix}start" in self._roles or f"{prefix}end" in self._roles:
             clip.start = self._seconds(row, f"{prefix}start") or 0.0
             end = self._seconds(row, f"{prefix}end")
-            clip.duration = (
-                self._seconds(row, f"{prefix}duration") if end is None else round(end - clip.start, 9)
-            )
+            clip.duration = self._seconds(row, f"{prefix}duration") if end is None else round(end - clip.start, 9)
         elif _SECONDS.fullmatch(self._value(row, f"{prefix}duration")):
             # A duration alone only describes the file, and is often rounded or out of date.
             clip.listed_duration = self._seconds(row, f"{prefix}duration")

@@ -39,9 +39,7 @@ def check_audio(cut: Cut) -> None:
 def check_duration(seconds: float, limit: float | None) -> None:
     """Refuse a clip that is longer than ``limit`` seconds."""
     if limit is not None and seconds > limit + 1e-6:
-        raise DataError(
-            f"The clip lasts {seconds:g} s, and the limit is {limit:g} s. Split it, or remove it."
-        )
+        raise DataError(f"The clip lasts {seconds:g} s, and the limit is {limit:g} s. Split it, or remove it.")
 
 
 def check_length(count: int, limit: int | None, what: str) -> None:
@@ -50,6 +48,4 @@ def check_length(count: int, limit: int | None, what: str) -> None:
     :param what: what holds them, such as ``"label"``.
     """
     if limit is not None and count > limit:
-        raise DataError(
-            f"The {what} has {count} tokens, and the limit is {limit}. Split the clip, or remove it."
-        )
+        raise DataError(f"The {what} has {count} tokens, and the limit is {limit}. Split the clip, or remove it.")

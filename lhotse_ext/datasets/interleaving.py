@@ -53,9 +53,7 @@ def without_repeats(codes: np.ndarray, words: Sequence[Word] = ()) -> tuple[np.n
     return codes[kept], moved
 
 
-def tokens_by_word(
-    text: str, ids: Sequence[int], ends: Sequence[int], words: Sequence[str]
-) -> list[list[int]]:
+def tokens_by_word(text: str, ids: Sequence[int], ends: Sequence[int], words: Sequence[str]) -> list[list[int]]:
     """Share out the ``ids`` of ``text`` among ``words``, which may differ from it in case, punctuation or spelling.
 
     The text is tokenized whole, as the language model knows it, and never word by word.

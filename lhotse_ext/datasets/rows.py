@@ -69,7 +69,5 @@ class Row:
             file = io.BytesIO(audio["bytes"]) if audio.get("bytes") else audio.get("path") or ""
             samples, rate = soundfile.read(file, dtype="float32", always_2d=True)
         except (RuntimeError, OSError) as error:
-            raise DataError(
-                f"The audio cannot be decoded ({error}). Replace it, or remove the row."
-            ) from error
+            raise DataError(f"The audio cannot be decoded ({error}). Replace it, or remove the row.") from error
         return to_mono(samples.mean(axis=1)), rate

@@ -61,9 +61,7 @@ class SpeechToSpeechDataset(CutDataset):
         max_length: int | None = None,
     ) -> None:
         if np.shape(ratio) != (2,) or not all(isinstance(each, int) and each > 0 for each in ratio):
-            raise ConfigError(
-                f"ratio must be two positive whole numbers, text tokens and frames, not {ratio!r}."
-            )
+            raise ConfigError(f"ratio must be two positive whole numbers, text tokens and frames, not {ratio!r}.")
         if whisper is not None and not hasattr(whisper, "encode_batch"):
             raise ConfigError(f"whisper must be a WhisperExtractor, not {whisper!r:.80}.")
         self.tokenizer = None if tokenizer is None else TextTokenizer(tokenizer)
@@ -121,8 +119,7 @@ class SpeechToSpeechDataset(CutDataset):
         check_field(question, "whisper")
         if self.whisper_width not in (None, width := question.whisper.shape[-1]):
             raise DataError(
-                f"The question's embeddings have width {width}, not {self.whisper_width}. "
-                "Extract all with one model."
+                f"The question's embeddings have width {width}, not {self.whisper_width}. Extract all with one model."
             )
 
     def _words(self, answer: Cut) -> list[interleaving.Word]:
@@ -131,17 +128,11 @@ class SpeechToSpeechDataset(CutDataset):
     def _text_tokens(self, answer: Cut) -> spoken.TextTokens:
         tokens = spoken.text_tokens(answer, self.tokenizer)
         if tokens is None or not tokens.ids:
-            raise DataError(
-                "The answer has no text tokens. It needs a transcript, and the dataset a tokenizer."
-            )
+            raise DataError("The answer has no text tokens. It needs a transcript, and the dataset a tokenizer.")
         return tokens
 
     def _load(self, question: Cut, answer: Cut) -> _Pair:
-        (tokens, by_word), codes, words = (
-            self._text_tokens(answer),
-            load_field(answer, "snac"),
-            self._words(answer),
-        )
+        (tokens, by_word), codes, words = (self._text_tokens(answer), load_field(answer, "snac"), self._words(answer))
         if self.remove_repeated_frames:
             codes, words = interleaving.without_repeats(codes, words)
         frames = self.layout.codes_to_ids(codes).reshape(codes.shape)
@@ -162,9 +153,7 @@ class SpeechToSpeechDataset(CutDataset):
         if self.whisper is not None:  # In the stored precision, so that both ways give the same batch.
             questions = self.whisper.encode_batch(questions, self.whisper.sampling_rate, stored=True)
         if len(widths := {each.shape[1] for each in questions}) > 1:
-            raise DataError(
-                f"The questions' embeddings have widths {sorted(widths)}. Extract all with one model."
-            )
+            raise DataError(f"The questions' embeddings have widths {sorted(widths)}. Extract all with one model.")
         batch = spoken.pad_sequences(ids, ids, self.layout)
         batch["whisper_features"], batch["whisper_lens"] = pad(questions, 0)
         batch["text_tokens"], batch["text_lens"] = pad(tokens)

@@ -35,9 +35,7 @@ def choose_layout(layout: Layout, tokenizer: TextTokenizer | None) -> TokenLayou
         return layout
     if layout == "after_tokenizer":
         if tokenizer is None:
-            raise ConfigError(
-                'The layout "after_tokenizer" needs a tokenizer. Or pass TokenLayout.after(size).'
-            )
+            raise ConfigError('The layout "after_tokenizer" needs a tokenizer. Or pass TokenLayout.after(size).')
         return TokenLayout.after(tokenizer.vocab_size)
     if layout != "orpheus":
         raise ConfigError(f'layout must be "orpheus", "after_tokenizer" or a TokenLayout, not {layout!r}.')
@@ -56,16 +54,10 @@ def count_frames(cut: Cut, layout: TokenLayout) -> int:
     :raises DataError: the codes are missing or stale, or do not fit ``layout``.
     """
     if isinstance(cut, MixedCut):
-        raise DataError(
-            "The cut was padded or mixed, and that has no codes. Do so before extraction, or not at all."
-        )
+        raise DataError("The cut was padded or mixed, and that has no codes. Do so before extraction, or not at all.")
     size = check_field(cut, "snac").get("codebook_size", layout.codebook_size)
     codes = cut.custom["snac"]
-    if (
-        not isinstance(codes, TemporalArray)
-        or list(codes.shape[1:]) != [layout.slots]
-        or size != layout.codebook_size
-    ):
+    if not isinstance(codes, TemporalArray) or list(codes.shape[1:]) != [layout.slots] or size != layout.codebook_size:
         raise DataError(
             f"The codes have shape {tuple(codes.shape)} and {size} values, but the token layout is for (frames, "
             f"{layout.slots}) and {layout.codebook_size}. Extract them with the 24 kHz SNAC model."
@@ -76,9 +68,7 @@ def count_frames(cut: Cut, layout: TokenLayout) -> int:
 def aligned_words(cut: Cut) -> list[Word]:
     """The cut's words in frames of its codes. Empty unless every transcript of the cut is aligned."""
     shift = true_frame_shift(cut, "snac")
-    origin = (
-        cut.custom["snac"].start + spanned_frames(cut, "snac").start * shift
-    )  # When the cut's first frame starts.
+    origin = cut.custom["snac"].start + spanned_frames(cut, "snac").start * shift  # When the cut's first frame starts.
     words = []
     for item in _word_items(cut):
         start, end = (round((time - origin) / shift) for time in (item.start, item.end))
@@ -100,13 +90,9 @@ def text_tokens(cut: Cut, tokenizer: TextTokenizer | None) -> TextTokens | None:
     if stored.get("text_tokens") is None:
         return None
     if "tokenized_text" in stored and stored["tokenized_text"] != transcript(cut):
-        raise DataError(
-            "The text tokens are stale: the transcript changed after they were stored. Store them again."
-        )
+        raise DataError("The text tokens are stale: the transcript changed after they were stored. Store them again.")
     by_word = stored.get("word_tokens")
-    return TextTokens(
-        list(stored["text_tokens"]), by_word if by_word and len(by_word) == len(words) else None
-    )
+    return TextTokens(list(stored["text_tokens"]), by_word if by_word and len(by_word) == len(words) else None)
 
 
 def with_text_tokens(cut: Cut, tokenizer: TextTokenizer) -> Cut:

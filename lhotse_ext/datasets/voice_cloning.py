@@ -130,9 +130,7 @@ class VoiceCloningDataset(CutDataset):
         if not isinstance(cut, DataCut):
             raise DataError("The cut is padded, and padding has no codes. Leave the padding to the dataset.")
         if "codebook_size" not in info or info["frame_shift"] is None:
-            raise DataError(
-                f"Field {self._codec!r} does not hold the clip's S3 or SNAC codes. Extract those."
-            )
+            raise DataError(f"Field {self._codec!r} does not hold the clip's S3 or SNAC codes. Extract those.")
         return TokenLayout.after(1, cut.custom[self._codec].shape[1], info["codebook_size"])
 
     def _has_voice(self, cut: Cut) -> bool:

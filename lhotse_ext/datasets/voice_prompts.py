@@ -27,9 +27,7 @@ class SpeakerClips:
         """
         speakers = _speakers(cut)
         if not speakers and any(self._clips):
-            raise DataError(
-                "The cut names no speaker, so no other clip can lend its voice. Name its speaker."
-            )
+            raise DataError("The cut names no speaker, so no other clip can lend its voice. Name its speaker.")
         clips = self._clips.get(speakers, [])
         for i in range(draw, draw + len(clips)):
             if not _share_audio(cut, other := clips[i % len(clips)]):

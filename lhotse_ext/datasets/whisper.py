@@ -16,9 +16,7 @@ from lhotse_ext.datasets.whisper_labels import WhisperLabels
 from lhotse_ext.models.mel import SAMPLING_RATE, WHISPER_FRAMES, WHISPER_SAMPLES, write_whisper_input
 from lhotse_ext.models.sources import ModelSource
 
-_REMEDY = (
-    "Pass a hub name such as openai/whisper-tiny, or a folder with a Whisper model's config and tokenizer."
-)
+_REMEDY = "Pass a hub name such as openai/whisper-tiny, or a folder with a Whisper model's config and tokenizer."
 
 
 class WhisperFinetuningDataset(CutDataset):
@@ -44,13 +42,9 @@ class WhisperFinetuningDataset(CutDataset):
     ) -> None:
         source = ModelSource(os.fspath(model), _REMEDY)
         config = source.json("config.json") or {}
-        bins = config.get("num_mel_bins") or (source.json("preprocessor_config.json") or {}).get(
-            "feature_size"
-        )
+        bins = config.get("num_mel_bins") or (source.json("preprocessor_config.json") or {}).get("feature_size")
         if not bins:
-            raise source.error(
-                "neither config.json nor preprocessor_config.json gives its number of mel bins"
-            )
+            raise source.error("neither config.json nor preprocessor_config.json gives its number of mel bins")
         self._bins: int = bins
         self._max_tokens: int = config.get("max_target_positions", 448)
         self._labels = WhisperLabels(source, language, task)

@@ -68,13 +68,9 @@ class WhisperLabels:
             raise DataError('The clip has no language. Give it one, or set one for all, as in language="en".')
         code = self._code(str(language or "en"))
         if code is None and self.multilingual:
-            raise DataError(
-                f"This model has no language {language!r}. Use a code or name such as de or German."
-            )
+            raise DataError(f"This model has no language {language!r}. Use a code or name such as de or German.")
         if code is None:
-            raise DataError(
-                f"This model is English-only. For the language {language!r}, use a multilingual one."
-            )
+            raise DataError(f"This model is English-only. For the language {language!r}, use a multilingual one.")
         return [self._id(code), self._task] if self.multilingual else []
 
     def _id(self, token: str) -> Any:

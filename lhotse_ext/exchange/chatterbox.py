@@ -87,9 +87,7 @@ class _Clips(VoiceCloningDataset):
         content = {
             "speech_tokens": torch.from_numpy(self._speech_tokens(cut)),
             "speaker_emb": torch.from_numpy(load_field(voice, "speaker")),
-            "text_tokens": torch.tensor(
-                self._text_tokens(cut), dtype=torch.int64 if self.turbo else torch.int32
-            ),
+            "text_tokens": torch.tensor(self._text_tokens(cut), dtype=torch.int64 if self.turbo else torch.int32),
         }
         # Those three pin down the model and the prompt's clip, so its length is all that could still differ.
         if _holds(path, content, prompt_length=count_tokens(int(self._prompt_duration * SAMPLING_RATE))):
@@ -110,9 +108,7 @@ class _Clips(VoiceCloningDataset):
                 raise ConfigError(f"The prompts need the S3 model; name it with --s3. {error}") from error
         extractor, provenance = self._extractors[model]
         if provenance["weights"] != info["weights"]:
-            raise ConfigError(
-                f"{model!r} is not the model that made cut {cut.id!r}'s codes. Name that with --s3."
-            )
+            raise ConfigError(f"{model!r} is not the model that made cut {cut.id!r}'s codes. Name that with --s3.")
         return extractor.encode(read_cut(cut, [SAMPLING_RATE])[SAMPLING_RATE], SAMPLING_RATE)
 
 

@@ -68,9 +68,7 @@ def in_text(path: Path, layout: TokenLayout | None) -> Iterator[Coded]:
         try:
             ids = np.array(line.translate(str.maketrans("[],", "   ")).split(), np.int64)
         except (ValueError, OverflowError):
-            raise DataError(
-                f"Expected token ids, but the line reads {line!r:.60}. Mend or remove it."
-            ) from None
+            raise DataError(f"Expected token ids, but the line reads {line!r:.60}. Mend or remove it.") from None
         audio = ids[ids >= (chosen := layout or ORPHEUS).audio_start]
         if extra := len(audio) % chosen.slots:  # Generation stops at its limit, wherever in a frame that is.
             _log.warning("%r ends in an unfinished frame, whose %d id(s) are not decoded.", name, extra)

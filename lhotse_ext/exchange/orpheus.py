@@ -32,11 +32,7 @@ def export_orpheus(cuts: Iterable[Cut], dataset: OrpheusDataset, output: str | o
     arrow, parquet = (require(name, "parquet", "Writing Parquet") for name in ("pyarrow", "pyarrow.parquet"))
     output = Path(output).expanduser()
     outcome = Outcome([output if output.suffix == ".parquet" else output / "train.parquet"])
-    types = {
-        "input_ids": arrow.int32(),
-        "labels": arrow.int64(),
-        "attention_mask": arrow.int8(),
-    }  # As datasets' own.
+    types = {"input_ids": arrow.int32(), "labels": arrow.int64(), "attention_mask": arrow.int8()}  # As datasets' own.
     schema = arrow.schema({"id": arrow.string()} | {name: arrow.list_(kind) for name, kind in types.items()})
     metadata = {"format": FORMAT, "layout": dataclasses.asdict(dataset.layout)}
 
@@ -73,9 +69,7 @@ class OrpheusFile:
         try:
             self._file = parquet.ParquetFile(path)
         except (OSError, ValueError) as error:
-            raise DataError(
-                f"{path} is not a Parquet file, or is damaged ({error}). Write it again."
-            ) from error
+            raise DataError(f"{path} is not a Parquet file, or is damaged ({error}). Write it again.") from error
         if "input_ids" not in self._file.schema_arrow.names:
             raise DataError(f"{path} has no column input_ids. Give a file that `export orpheus` wrote.")
         metadata = json.loads((self._file.metadata.metadata or {}).get(_METADATA.encode(), "{}"))

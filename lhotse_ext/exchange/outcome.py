@@ -38,9 +38,7 @@ class Outcome:
     def require_any(self) -> None:
         """:raises DataError: no item could be used."""
         if not self.count:
-            first = next(
-                (f"{name!r}: {reason}" for name, reason in self.left_out.items()), "There are no items."
-            )
+            first = next((f"{name!r}: {reason}" for name, reason in self.left_out.items()), "There are no items.")
             raise DataError(f"Nothing is usable, so nothing was written. {first}")
 
     def list_left_out(self, folder: Path) -> None:
@@ -61,6 +59,4 @@ def writing_in(folder: Path) -> Iterator[None]:
         folder.mkdir(parents=True, exist_ok=True)
         yield
     except OSError as error:
-        raise DataError(
-            f"Cannot write to {folder} ({error}). Free some space or choose another place."
-        ) from error
+        raise DataError(f"Cannot write to {folder} ({error}). Free some space or choose another place.") from error

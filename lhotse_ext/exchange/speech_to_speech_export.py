@@ -62,9 +62,7 @@ def export_speech_to_speech(
             outcome.files.append(output.with_stem(f"{output.stem}-{number:05d}") if max_bytes else output)
             try:
                 torch.save(part, finished.enter_context(replacing(outcome.files[-1])))
-            except (
-                RuntimeError
-            ) as error:  # How torch reports a full disk, or a folder that it may not write to.
+            except RuntimeError as error:  # How torch reports a full disk, or a folder that it may not write to.
                 raise OSError(str(error).partition("\n")[0]) from error
     if max_bytes:  # Parts that remain of a longer export would be read as data.
         is_part = re.compile(rf"{re.escape(output.stem)}-\d{{5}}\{output.suffix}").fullmatch
@@ -101,9 +99,7 @@ def _item(question: Cut, answer: Cut, tokenizer: TextTokenizer | None) -> dict[s
         form = original["whisper_features"]
         features = features.to(form.dtype).reshape(*form.shape[:-2], *features.shape)
         # Lhotse renames a cut but not its features, which so keep the id that the import gave.
-        renamed = (
-            {"id": answer.id} if answer.has_features and answer.features.recording_id != answer.id else {}
-        )
+        renamed = {"id": answer.id} if answer.has_features and answer.features.recording_id != answer.id else {}
         return content.in_place_of(original) | {"whisper_features": features} | renamed
     # Other aligners list pauses as words without text.
     content.words = [word for word in words if word.word.strip()]

@@ -112,19 +112,14 @@ def _pair(cut_id: str, item: Mapping[str, Any], shards: _Shards) -> tuple[MonoCu
         answer.supervisions[0].alignment = {"word": words}
     tokens = {"text_tokens": content.text_tokens, "word_tokens": content.word_tokens}
     answer.custom = {name: value for name, value in tokens.items() if value}
-    if (
-        content.text_tokens and content.answer
-    ):  # So that the tokens are known to be stale if the text changes.
+    if content.text_tokens and content.answer:  # So that the tokens are known to be stale if the text changes.
         answer.custom["tokenized_text"] = content.answer
 
     # Cuts have no place for unknown keys, data types or lists that might be tensors, so the dict itself is kept.
     original = io.BytesIO()
     torch.save(_compact({**item, "whisper_features": item["whisper_features"][..., :0, :]}), original)
     answer = shards.attach(answer, ORIGINAL, np.frombuffer(original.getbuffer(), np.uint8))
-    question, answer = (
-        shards.attach(question, "whisper", features),
-        shards.attach(answer, "snac", content.codes),
-    )
+    question, answer = (shards.attach(question, "whisper", features), shards.attach(answer, "snac", content.codes))
     if item.get("untrained") is True:
         answer.custom["snac_info"]["untrained"] = True
     return _with_features(question, "whisper", 16000), _with_features(answer, "snac", 24000)
@@ -152,9 +147,7 @@ def _with_features(cut: MonoCut, name: str, sampling_rate: int) -> MonoCut:
 
 def _cut(cut_id: str, duration: float, text: str) -> MonoCut:
     duration = round(duration, 8)
-    return MonoCut(
-        cut_id, 0.0, duration, 0, [SupervisionSegment(cut_id, cut_id, 0.0, duration, text=text or None)]
-    )
+    return MonoCut(cut_id, 0.0, duration, 0, [SupervisionSegment(cut_id, cut_id, 0.0, duration, text=text or None)])
 
 
 def _compact(value: Any) -> Any:

@@ -117,9 +117,7 @@ def _text(item: Mapping[str, Any], key: str) -> str:
 def _word(word: Any) -> Word:
     fields = word if isinstance(word, dict) else {}
     text, frames = fields.get("word"), [_plain(fields.get(key)) for key in ("start_frame", "end_frame")]
-    if not isinstance(text, str) or not all(
-        isinstance(each, int | float) and abs(each) < 1e8 for each in frames
-    ):
+    if not isinstance(text, str) or not all(isinstance(each, int | float) and abs(each) < 1e8 for each in frames):
         raise _malformed("Each of word_alignments", "a dict of word, start_frame and end_frame", word)
     return Word(text, *map(round, frames))
 

@@ -99,24 +99,16 @@ def launch(
             executor = stack.enter_context(process_pool(num_jobs, first_gpu))
         elif executor is None and place.world_size > 1 and uses_gpu:
             claim_gpu(place.local_rank)
-        runner: LocalRunner | ExecutorRunner = (
-            local if executor is None else on_executor(local, executor, num_jobs)
-        )
+        runner: LocalRunner | ExecutorRunner = local if executor is None else on_executor(local, executor, num_jobs)
         return run_job(parts, runner, folder.expanduser().resolve(), place, overwrite, progress, rejected)
 
 
-def _check_call(
-    parts: Mapping[str, Any], extractors: Any, batch_duration: float | None, num_jobs: int
-) -> None:
+def _check_call(parts: Mapping[str, Any], extractors: Any, batch_duration: float | None, num_jobs: int) -> None:
     for part, cuts in parts.items():
         if not isinstance(cuts, CutSet):
-            raise ConfigError(
-                f"cuts must be a CutSet, not {type(cuts).__name__}. Use prepare() or CutSet.from_file()."
-            )
+            raise ConfigError(f"cuts must be a CutSet, not {type(cuts).__name__}. Use prepare() or CutSet.from_file().")
         if not isinstance(part, str) or not re.fullmatch(r"[\w.-]*", part):
-            raise ConfigError(
-                f"The part name {part!r} becomes a file name: use letters, digits, '_', '-' and '.'."
-            )
+            raise ConfigError(f"The part name {part!r} becomes a file name: use letters, digits, '_', '-' and '.'.")
     if not isinstance(extractors, Mapping) or not extractors:
         raise ConfigError('extractors must name at least one field, as in {"snac": SnacExtractor()}.')
     for name, extractor in extractors.items():

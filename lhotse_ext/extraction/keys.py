@@ -34,9 +34,7 @@ def _is_rendered(cut: Cut, folder: Path) -> bool:
     source = cut.recording.sources[0]
     if source.type != "file" or (cut.start, cut.duration) != (0, cut.recording.duration):
         return False
-    return "mixes" in str(source.source) and Path(source.source) == rendered_path(
-        folder, Path(source.source).stem
-    )
+    return "mixes" in str(source.source) and Path(source.source) == rendered_path(folder, Path(source.source).stem)
 
 
 def _describe(cut: Cut, prefix: str) -> list[Any]:

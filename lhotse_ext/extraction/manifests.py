@@ -34,11 +34,7 @@ class UnfinishedError(DataError):
 
 
 def write_manifests(
-    job: Job,
-    parts: Mapping[str, CutSet],
-    wanted: Sequence[str],
-    failures: Failures,
-    earlier: Sequence[Rejection],
+    job: Job, parts: Mapping[str, CutSet], wanted: Sequence[str], failures: Failures, earlier: Sequence[Rejection]
 ) -> tuple[dict[str, tuple[Path, int]], list[Rejection]]:
     """Write each part's manifest and ``rejected.jsonl``.
 
@@ -75,9 +71,7 @@ def _finished(cut: Cut, job: Job, wanted: Sequence[str], stored: _Stored, notice
     if needs_rendering(cut):
         cut = _rendered(cut, rendered_path(job.folder, key))
     if cut.is_in_memory:
-        notices[
-            "came with audio or arrays in memory, as from Shar. The manifest has placeholders for those."
-        ] += 1
+        notices["came with audio or arrays in memory, as from Shar. The manifest has placeholders for those."] += 1
         cut = cut.drop_in_memory_data()
     for name, provenance in job.fields.items():
         if array := stored[name].get(key):
@@ -115,11 +109,7 @@ def _left_out_of_the_input(job: Job, parts: Mapping[str, CutSet], listing: Path)
 
 
 def _failed_cuts(
-    job: Job,
-    parts: Mapping[str, CutSet],
-    wanted: Sequence[str],
-    stored: _Stored,
-    failures: Failures,
+    job: Job, parts: Mapping[str, CutSet], wanted: Sequence[str], stored: _Stored, failures: Failures
 ) -> tuple[dict[tuple[str, str], Rejection], bool]:
     """The cuts to leave out, by part and id, and whether any cut remains. A pair stays or goes as a whole."""
     failed, total = {}, 0
@@ -143,8 +133,6 @@ def _rendered(cut: Cut, path: Path) -> DataCut:
     supervisions = [fastcopy(each, recording_id=cut.id, channel=0) for each in cut.supervisions]
     # What is aligned with one track's time would be misplaced on the whole.
     custom = {
-        key: value
-        for key, value in (cut.custom or {}).items()
-        if not isinstance(value, TemporalArray | Recording)
+        key: value for key, value in (cut.custom or {}).items() if not isinstance(value, TemporalArray | Recording)
     }
     return MonoCut(cut.id, 0, cut.duration, 0, supervisions, recording=recording, custom=custom)

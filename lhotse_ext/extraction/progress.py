@@ -47,11 +47,7 @@ class _Bar(tqdm):
         done, total = values["n"], values["total"] or 0
         digits = 3 if total < 3600 else 1
         speed = done / values["elapsed"] if values["elapsed"] else 0
-        return {
-            **values,
-            "hours": f"{done / 3600:.{digits}f}/{total / 3600:.{digits}f}",
-            "speed": f"{speed:.1f}x",
-        }
+        return {**values, "hours": f"{done / 3600:.{digits}f}/{total / 3600:.{digits}f}", "speed": f"{speed:.1f}x"}
 
 
 @dataclass
@@ -71,15 +67,11 @@ class Summary:
         work = f"Extracted {' and '.join(self.fields)} for {self.computed:,} cuts"
         if self.computed:
             speed = self.computed_seconds / self.elapsed
-            work += (
-                f" ({_span(self.computed_seconds)} of audio) in {_span(self.elapsed)}, {speed:.1f}x real time"
-            )
+            work += f" ({_span(self.computed_seconds)} of audio) in {_span(self.elapsed)}, {speed:.1f}x real time"
         lines = [f"{work}; {self.skipped:,} already done."]
         lines += [f"Wrote {path} ({count:,} cuts)." for path, count in self.manifests.values()]
         if not self.manifests:
-            lines.append(
-                f"Other ranks are still at work. The last to finish writes the manifest in {self.folder}."
-            )
+            lines.append(f"Other ranks are still at work. The last to finish writes the manifest in {self.folder}.")
         if self.rejected:
             lines.append(describe_rejections(self.rejected, self.folder / "rejected.jsonl"))
         return "\n".join(lines)

@@ -26,9 +26,7 @@ class Rank:
 
     def __post_init__(self) -> None:
         if not 0 <= self.rank < self.world_size:
-            raise ConfigError(
-                f"Rank {self.rank} is not one of the {self.world_size} ranks; they count from 0."
-            )
+            raise ConfigError(f"Rank {self.rank} is not one of the {self.world_size} ranks; they count from 0.")
 
     def owned(self, durations: np.ndarray) -> np.ndarray:
         """A mask of this rank's rows. Longest first, each goes to the rank that has the least audio so far."""
@@ -56,15 +54,11 @@ def find_rank(rank: int | None, world_size: int | None) -> Rank:
     try:
         found = [int(environment.get(name, default)) for name, default in zip(names, "010", strict=False)]
     except ValueError as error:
-        raise ConfigError(
-            f"The environment variables {', '.join(names)} must be whole numbers: {error}."
-        ) from error
+        raise ConfigError(f"The environment variables {', '.join(names)} must be whole numbers: {error}.") from error
     found_rank, found_size, local_rank = found or (0, 1, 0)
     if world_size == 1 and rank is None:
         rank = 0
-    return Rank(
-        found_rank if rank is None else rank, found_size if world_size is None else world_size, local_rank
-    )
+    return Rank(found_rank if rank is None else rank, found_size if world_size is None else world_size, local_rank)
 
 
 class Reports:

@@ -72,9 +72,7 @@ def _read(job: Job, item: Item, rates: set[int]) -> Audio | DataError:
     except ConfigError:
         raise
     except Exception as error:  # Not the audio's fault, so the run ends instead of rejecting cut after cut.
-        raise DataError(
-            f"Reading cut {cut.id!r} failed with {error!r}. Finished cuts are kept: run again."
-        ) from error
+        raise DataError(f"Reading cut {cut.id!r} failed with {error!r}. Finished cuts are kept: run again.") from error
     if render:
         path = rendered_path(job.folder, item.key)
         path.parent.mkdir(parents=True, exist_ok=True)

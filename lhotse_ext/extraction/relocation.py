@@ -28,9 +28,7 @@ def relocate(folder: str | os.PathLike[str]) -> list[Path]:
         try:
             write_jsonl(manifest, _relocated_rows(manifest, fields))
         except (EOFError, gzip.BadGzipFile, zlib.error, json.JSONDecodeError) as error:
-            raise DataError(
-                f"{manifest} is damaged ({error}). Copy it again, or run the extraction again."
-            ) from error
+            raise DataError(f"{manifest} is damaged ({error}). Copy it again, or run the extraction again.") from error
     return manifests
 
 

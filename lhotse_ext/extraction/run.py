@@ -86,9 +86,7 @@ def _durations(parts: Mapping[str, CutSet]) -> np.ndarray:
         for cut in checked_cuts(cuts):
             if cut.id in ids:
                 where = f" of the part {part!r}" if part else ""
-                raise DataError(
-                    f"Two cuts{where} have the id {cut.id!r}. Make ids unique with cuts.modify_ids()."
-                )
+                raise DataError(f"Two cuts{where} have the id {cut.id!r}. Make ids unique with cuts.modify_ids().")
             ids.add(cut.id)
             durations.append(cut.duration)
     if not durations:
@@ -112,9 +110,7 @@ def _unfinished(
             continue
         key = audio_key(cut, job.folder)
         lacking = tuple(name for name in summary.fields if key not in done[name])
-        if key not in started and (
-            lacking or (needs_rendering(cut) and not rendered_path(job.folder, key).exists())
-        ):
+        if key not in started and (lacking or (needs_rendering(cut) and not rendered_path(job.folder, key).exists())):
             started[key] = cut.duration
             yield Item(cut, key, lacking)
         else:

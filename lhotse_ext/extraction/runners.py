@@ -140,11 +140,7 @@ def _extraction_task(runner: bytes, task: bytes) -> tuple[Failures, float]:
 def on_executor(runner: LocalRunner, executor: Any, num_jobs: int) -> ExecutorRunner:
     """``runner`` on a Dask client, or on a ``concurrent.futures`` executor."""
     if hasattr(executor, "get_executor"):
-        return ExecutorRunner(
-            runner, executor.get_executor(pure=False), lambda: sum(executor.nthreads().values())
-        )
+        return ExecutorRunner(runner, executor.get_executor(pure=False), lambda: sum(executor.nthreads().values()))
     if not isinstance(executor, Executor):
-        raise ConfigError(
-            f"executor must be a Dask Client or a concurrent.futures.Executor, not {executor!r}."
-        )
+        raise ConfigError(f"executor must be a Dask Client or a concurrent.futures.Executor, not {executor!r}.")
     return ExecutorRunner(runner, executor, lambda: max(num_jobs, getattr(executor, "_max_workers", 1)))

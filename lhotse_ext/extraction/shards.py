@@ -81,8 +81,6 @@ def committed(folder: Path, forget_damaged: bool = False) -> dict[str, Stored]:
             raise
         except (FileNotFoundError, ValueError, KeyError, TypeError) as error:
             if forget_damaged:
-                _log.warning(
-                    "The shard %s is missing or damaged (%s). Its cuts are computed again.", path, error
-                )
+                _log.warning("The shard %s is missing or damaged (%s). Its cuts are computed again.", path, error)
                 listing.unlink(missing_ok=True)
     return arrays

@@ -15,10 +15,7 @@ def _exit(number: int, frame: FrameType | None) -> None:
 @contextmanager
 def exit_on_sigterm() -> Iterator[None]:
     """Within the block SIGTERM raises ``SystemExit``, unless the program handles that signal itself."""
-    if (
-        threading.current_thread() is not threading.main_thread()
-        or signal.getsignal(signal.SIGTERM) != signal.SIG_DFL
-    ):
+    if threading.current_thread() is not threading.main_thread() or signal.getsignal(signal.SIGTERM) != signal.SIG_DFL:
         yield
         return
     signal.signal(signal.SIGTERM, _exit)

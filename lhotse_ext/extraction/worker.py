@@ -34,9 +34,7 @@ class Worker:
     :param batch_duration: the most seconds of audio given to a model at once, unless one clip is longer.
     """
 
-    def __init__(
-        self, job: Job, extractors: Mapping[str, ModelExtractor], batch_duration: float | None
-    ) -> None:
+    def __init__(self, job: Job, extractors: Mapping[str, ModelExtractor], batch_duration: float | None) -> None:
         self._job = job
         self._extractors = extractors
         self._pace = Pace(_BATCH_SECONDS, first=10, most=batch_duration or _LARGEST_BATCH)
@@ -55,9 +53,7 @@ class Worker:
             nonlocal seconds
             began = time.monotonic()
             for field in self._extractors:
-                output.write(
-                    self._encode(field, [each for each in batch if field in each[0].fields], failures)
-                )
+                output.write(self._encode(field, [each for each in batch if field in each[0].fields], failures))
             self._pace.record(seconds, time.monotonic() - began)
             advance(seconds)
             batch.clear()
@@ -98,9 +94,7 @@ class Worker:
             reason = "The device ran out of memory on this cut alone. Free some, or use a smaller model."
             if len(batch) > 1:
                 self._pace.limit(sum(item.cut.duration for item, _ in batch) / 2)
-                _log.warning(
-                    "Out of memory in %s. Going on with batches of %.0f s.", field, self._pace.audio_seconds
-                )
+                _log.warning("Out of memory in %s. Going on with batches of %.0f s.", field, self._pace.audio_seconds)
         # Only here, outside the handlers, has the traceback let go of the failed batch's tensors.
         if len(batch) == 1:
             failures[batch[0][0].key] = f"{field}: {reason}"

@@ -101,9 +101,7 @@ class ModelExtractor(FeatureExtractor):
         """
         return self.encode_batch([samples], sampling_rate)[0]
 
-    def encode_batch(
-        self, clips: Sequence[Any], sampling_rate: int, *, stored: bool = False
-    ) -> list[np.ndarray]:
+    def encode_batch(self, clips: Sequence[Any], sampling_rate: int, *, stored: bool = False) -> list[np.ndarray]:
         """:meth:`encode` for clips of any lengths. No clip affects another's result.
 
         :param stored: give the data type that is written to disk, if the extractor stores a smaller one.
@@ -177,14 +175,10 @@ class ModelExtractor(FeatureExtractor):
             # Lhotse rounds the hop to whole samples, so on a long clip it can expect frames past the end.
             short = (lengths[-1] - 1) * self._model.frame_length + 1 - len(samples)
             resampled.append(np.pad(samples, (0, short)) if short > 0 else samples)
-        return [
-            array[:length] for array, length in zip(self._encode(resampled, stored), lengths, strict=True)
-        ]
+        return [array[:length] for array, length in zip(self._encode(resampled, stored), lengths, strict=True)]
 
 
 def _whole_sample_shift(frame_shift: float, sampling_rate: int) -> float:
     """The next shift that is a whole number of samples by Lhotse's test, which rounding errors can fail."""
     hops = count(round(frame_shift * sampling_rate))
-    return next(
-        each / sampling_rate for each in hops if round(each / sampling_rate * sampling_rate, 12) == each
-    )
+    return next(each / sampling_rate for each in hops if round(each / sampling_rate * sampling_rate, 12) == each)

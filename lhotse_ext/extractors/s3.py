@@ -60,7 +60,5 @@ class S3Extractor(ModelExtractor):
 
     def _extract(self, *arguments: Any, **options: Any) -> list[np.ndarray]:
         if self.config.prompt_duration is not None:
-            raise ConfigError(
-                "A prompt does not span its cut. Use encode(), or store it with lhotse_ext.extract()."
-            )
+            raise ConfigError("A prompt does not span its cut. Use encode(), or store it with lhotse_ext.extract().")
         return super()._extract(*arguments, **options)

@@ -35,9 +35,7 @@ class SnacExtractor(ModelExtractor):
     def feature_dim(self, sampling_rate: int) -> int:
         return self._model.slots
 
-    def decode(
-        self, codes: Any, duration: float | None = None, sampling_rate: int | None = None
-    ) -> np.ndarray:
+    def decode(self, codes: Any, duration: float | None = None, sampling_rate: int | None = None) -> np.ndarray:
         """Float32 ``(samples,)`` audio for ``(frames, slots)`` codes. The decoder adds random noise.
 
         :param duration: the clip's true length in seconds, such as ``cut.duration``. Without it the audio

@@ -54,9 +54,7 @@ class WhisperExtractor(ModelExtractor):
     def _load(self) -> Any:
         from lhotse_ext.models.whisper.encoder import WhisperEncoder
 
-        return WhisperEncoder(
-            self.config.model, self.device, self.config.layer, fit=self.config.window == "fit"
-        )
+        return WhisperEncoder(self.config.model, self.device, self.config.layer, fit=self.config.window == "fit")
 
     def _settings(self) -> dict[str, Any]:
         return {"layer": self._model.layer, "dtype": self.config.dtype, "window": self.config.window}

@@ -33,10 +33,7 @@ class CtcModel:
         if isinstance(next(iter(vocabulary.values())), dict):  # MMS keeps an alphabet for each language.
             if spelling.get("target_lang") not in vocabulary:
                 raise source.error("it has several alphabets, and tokenizer_config.json names no target_lang")
-            vocabulary, adapter = (
-                vocabulary[spelling["target_lang"]],
-                {"target_lang": spelling["target_lang"]},
-            )
+            vocabulary, adapter = (vocabulary[spelling["target_lang"]], {"target_lang": spelling["target_lang"]})
         model = _load(transformers, source, adapter)
         if not hasattr(model.config, "conv_stride"):
             raise source.error("it does not read waveforms, as wav2vec2, HuBERT and WavLM do")
@@ -46,9 +43,7 @@ class CtcModel:
         self.frame_length = int(np.prod(model.config.conv_stride))
         # Checkpoints that were converted from fairseq keep the blank at <s>, whatever they call padding.
         self.blank: int = 0 if vocabulary.get("<s>") == 0 else model.config.pad_token_id
-        self.space: int | None = vocabulary.get(
-            spelling.get("word_delimiter_token") or "|", vocabulary.get(" ")
-        )
+        self.space: int | None = vocabulary.get(spelling.get("word_delimiter_token") or "|", vocabulary.get(" "))
         self.letters: dict[str, int] = {
             text: label
             for text, label in vocabulary.items()
@@ -82,9 +77,7 @@ def _load(transformers: Any, source: ModelSource, options: dict[str, str]) -> An
     transformers.logging.set_verbosity_error()
     try:
         name = str(Path(source.name).expanduser()) if source.name.startswith("~") else source.name
-        model, loading = transformers.AutoModelForCTC.from_pretrained(
-            name, output_loading_info=True, **options
-        )
+        model, loading = transformers.AutoModelForCTC.from_pretrained(name, output_loading_info=True, **options)
     except (OSError, ValueError, RuntimeError) as error:
         raise source.error(str(error).partition("\n")[0].rstrip(".")) from error
     finally:

@@ -57,9 +57,7 @@ class _WithoutTensorFloat:
 
     def __enter__(self) -> None:
         matmul, cudnn = torch.backends.cuda.matmul, torch.backends.cudnn
-        settings: list[tuple[object, str, object]] = [
-            (owner, "allow_tf32", False) for owner in (matmul, cudnn)
-        ]
+        settings: list[tuple[object, str, object]] = [(owner, "allow_tf32", False) for owner in (matmul, cudnn)]
         if hasattr(cudnn, "conv"):  # From torch 2.9, reading the older flags can raise once these were set.
             settings = [(owner, "fp32_precision", "ieee") for owner in (matmul, cudnn.conv)]
         with self._lock:
@@ -79,9 +77,7 @@ class _WithoutTensorFloat:
 _without_tensor_float = _WithoutTensorFloat()
 
 
-def in_batches(
-    lengths: Sequence[int], limit: int, run: Callable[[list[int]], Iterable[_Result]]
-) -> list[_Result]:
+def in_batches(lengths: Sequence[int], limit: int, run: Callable[[list[int]], Iterable[_Result]]) -> list[_Result]:
     """Each item's result, from calls of ``run`` on the indices of items of similar length.
 
     :param limit: bounds a batch's count times its longest, unless it holds one item. It is halved whenever the

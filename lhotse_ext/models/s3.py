@@ -58,14 +58,10 @@ class S3Tokenizer:
         with exact_inference(self._device):
             mels = [package.log_mel_spectrogram(torch.tensor(clip), device=self._device) for clip in clips]
             results = [np.empty((count_tokens(len(clip)), 1), np.int16) for clip in clips]
-            windows = [
-                each for mel, result in zip(mels, results, strict=True) for each in _windows(mel, result)
-            ]
+            windows = [each for mel, result in zip(mels, results, strict=True) for each in _windows(mel, result)]
             pieces = [mel for mel, _, _ in windows]
             lengths = [mel.shape[1] for mel in pieces]
-            rows = in_batches(
-                lengths, self.batch_frames, lambda batch: self._quantize([pieces[i] for i in batch])
-            )
+            rows = in_batches(lengths, self.batch_frames, lambda batch: self._quantize([pieces[i] for i in batch]))
         for (_, skipped, target), row in zip(windows, rows, strict=True):
             target[:, 0] = row[skipped : skipped + len(target)]
         return results

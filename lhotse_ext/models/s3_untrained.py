@@ -21,9 +21,7 @@ def write_untrained_chatterbox(folder: Path, seed: int = 0) -> Path:
         torch.manual_seed(seed)
         voice, s3 = VoiceNetwork(), new_network(width=64, layers=1)
         for weight in [*voice.parameters(), *s3.parameters()]:
-            if (
-                weight.ndim > 1
-            ):  # At torch's smaller default scale, nearly all audio would give the same output.
+            if weight.ndim > 1:  # At torch's smaller default scale, nearly all audio would give the same output.
                 torch.nn.init.kaiming_normal_(weight)
     folder.mkdir(parents=True, exist_ok=True)
     for name, prefix, network in [("ve", "", voice), ("s3gen", "tokenizer.", s3)]:

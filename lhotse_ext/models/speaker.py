@@ -22,9 +22,7 @@ _LEAST_COVERAGE = 0.8  # The share of a last window that must hold audio.
 _MOST_WINDOWS = 256  # In one call, which bounds the memory for a long recording.
 _TRIM_HOP = 512
 _TRIM_POWER = 0.01  # 20 dB below the loudest stretch.
-_REMEDY = (
-    "Pass ResembleAI/chatterbox, a folder with ve.safetensors, that file, or Resemblyzer's pretrained.pt."
-)
+_REMEDY = "Pass ResembleAI/chatterbox, a folder with ve.safetensors, that file, or Resemblyzer's pretrained.pt."
 
 
 class VoiceNetwork(torch.nn.Module):
@@ -71,9 +69,7 @@ class SpeakerEncoder:
         if not samples.any():
             raise DataError("The clip is digital silence, so it has no speaker. Remove it.")
         windows = _windows(mel_power(_trim(samples), _BINS).T)
-        total = torch.cat(
-            [self._network(some.to(self._device)) for some in windows.split(_MOST_WINDOWS)]
-        ).sum(0)
+        total = torch.cat([self._network(some.to(self._device)) for some in windows.split(_MOST_WINDOWS)]).sum(0)
         embedding = (total / total.norm()).cpu().numpy()
         if not np.isfinite(embedding).all():
             raise DataError("The speaker embedding is not finite. Check the audio's scale and the weights.")
@@ -102,6 +98,4 @@ def _read_weights(name: str) -> dict[str, torch.Tensor]:
         return ModelSource(name, _REMEDY).tensors(["ve.safetensors"], lambda key: True)
     tensors: Any = read_tensors(path, lambda key: True)
     # Resemblyzer keeps the same network in a training checkpoint, with another name for the last layer.
-    return {
-        key.replace("linear.", "proj."): value for key, value in tensors.get("model_state", tensors).items()
-    }
+    return {key.replace("linear.", "proj."): value for key, value in tensors.get("model_state", tensors).items()}

@@ -39,6 +39,4 @@ def load_tokenizer(name: str) -> LoadedTokenizer:
         raise ConfigError(f"Cannot read the tokenizer {name!r} ({error}). {_REMEDY}") from error
     tokenizer.no_truncation()
     tokenizer.no_padding()
-    return LoadedTokenizer(
-        tokenizer, tokenizer.token_to_id(end["content"] if isinstance(end, dict) else str(end))
-    )
+    return LoadedTokenizer(tokenizer, tokenizer.token_to_id(end["content"] if isinstance(end, dict) else str(end)))

@@ -25,9 +25,7 @@ def choose_ctc_loss() -> CtcLoss:
     try:
         importlib.import_module("k2")
     except (ImportError, OSError) as error:
-        _log.warning(
-            "Using torch's CTC loss, since k2 does not load. Is it built for this torch? (%s)", error
-        )
+        _log.warning("Using torch's CTC loss, since k2 does not load. Is it built for this torch? (%s)", error)
         return torch_ctc_loss
     return k2_ctc_loss
 
@@ -39,9 +37,7 @@ def k2_ctc_loss(log_probs: torch.Tensor, segments: torch.Tensor, labels: Sequenc
     return k2.ctc_loss(graphs, k2.DenseFsaVec(log_probs, segments), output_beam=_NO_PRUNING, reduction="sum")
 
 
-def torch_ctc_loss(
-    log_probs: torch.Tensor, segments: torch.Tensor, labels: Sequence[list[int]]
-) -> torch.Tensor:
+def torch_ctc_loss(log_probs: torch.Tensor, segments: torch.Tensor, labels: Sequence[list[int]]) -> torch.Tensor:
     spans = [log_probs[row, start : start + frames] for row, start, frames in segments.tolist()]
     return torch.nn.functional.ctc_loss(
         torch.nn.utils.rnn.pad_sequence(spans),

@@ -92,9 +92,7 @@ def _open(
     try:
         config.output_dir.mkdir(parents=True, exist_ok=True)
     except OSError as error:
-        raise ConfigError(
-            f"Cannot create {config.output_dir}: {error.strerror}. Set another output_dir."
-        ) from None
+        raise ConfigError(f"Cannot create {config.output_dir}: {error.strerror}. Set another output_dir.") from None
     if config.bad_cuts != "unchecked":
         screen(dataset, sampler, ranks, config.output_dir / report, skip=config.bad_cuts == "skip")
     on_gpu = ranks.device.type == "cuda"
@@ -112,10 +110,7 @@ def _batches(
         dataset.set_epoch(epoch)
         for batch in loader:
             step += 1
-            yield (
-                batch,
-                step == config.max_steps or (epoch + 1 == config.epochs and sampler.remaining_steps == 0),
-            )
+            yield (batch, step == config.max_steps or (epoch + 1 == config.epochs and sampler.remaining_steps == 0))
             if step == config.max_steps:
                 return
 

@@ -54,9 +54,7 @@ class TokenModel(nn.Module):
     :param prefix_width: the width of those vectors.
     """
 
-    def __init__(
-        self, vocab_size: int, width: int = 64, layers: int = 2, prefix_width: int | None = None
-    ) -> None:
+    def __init__(self, vocab_size: int, width: int = 64, layers: int = 2, prefix_width: int | None = None) -> None:
         super().__init__()
         self.transformer = SmallTransformer(width, layers, causal=True)
         self.embedding = nn.Embedding(vocab_size, width)

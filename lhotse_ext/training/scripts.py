@@ -96,11 +96,7 @@ def read_cuts(path: Path) -> CutSet:
     """The manifest that a recipe's ``prepare.py`` wrote, read lazily."""
     if not path.is_file():
         others = ", ".join(sorted(other.name for other in path.parent.glob("cuts*.jsonl.gz")))
-        remedy = (
-            f"The folder has {others}: choose a part"
-            if others
-            else "Run prepare.py first, with the same data_dir"
-        )
+        remedy = f"The folder has {others}: choose a part" if others else "Run prepare.py first, with the same data_dir"
         raise ConfigError(f"{path} does not exist. {remedy}.")
     return CutSet.from_jsonl_lazy(path)
 

@@ -35,9 +35,7 @@ def main(config: Config) -> None:
     prepared = prepare_parts(config.corpus, folder / "prepared")
     parts = {name.removeprefix("train_"): cuts for name, cuts in prepared.items()}
     if not {"source", "target"} <= parts.keys():
-        raise DataError(
-            f"{config.corpus} has no pairs. It needs the columns question_audio and answer_audio."
-        )
+        raise DataError(f"{config.corpus} has no pairs. It needs the columns question_audio and answer_audio.")
 
     questions, answers = parts["source"], parts["target"]
     answers = extract(answers, {"snac": SnacExtractor(SnacExtractorConfig(config.snac))}, folder / "answers")

@@ -59,16 +59,12 @@ def main(config: Config) -> None:
             prompt_cuts=cuts if config.prompt == "other" else None,
             seed=config.seed,
         )
-        return dataset, SingleCutSampler(
-            cuts, max_duration=config.max_duration, shuffle=shuffle, seed=config.seed
-        )
+        return dataset, SingleCutSampler(cuts, max_duration=config.max_duration, shuffle=shuffle, seed=config.seed)
 
     cuts, dev_cuts = read_splits(config.data_dir, config.part)
     dataset, sampler = data(cuts, shuffle=True)
     torch.manual_seed(config.seed)
-    model = VoiceCloner(
-        dataset.stop_token(next(iter(cuts))), dataset.text_vocab_size, config.width, config.layers
-    )
+    model = VoiceCloner(dataset.stop_token(next(iter(cuts))), dataset.text_vocab_size, config.width, config.layers)
     validation = None if dev_cuts is None else data(dev_cuts, shuffle=False)
     train(model, VoiceCloner.__call__, dataset, sampler, config, validation=validation)
 

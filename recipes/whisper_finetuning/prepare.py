@@ -23,9 +23,7 @@ def main(config: Config) -> None:
     for cuts in prepare_parts(config.corpus, config.data_dir).values():
         if problems := dataset.problems(cuts):
             print(describe_rejections([Rejection(*problem) for problem in problems.items()]))
-            print(
-                "These cuts are in the manifest, but do not fit Whisper. Mend them, or train with bad_cuts=skip."
-            )
+            print("These cuts are in the manifest, but do not fit Whisper. Mend them, or train with bad_cuts=skip.")
 
 
 if __name__ == "__main__":

@@ -34,16 +34,12 @@ def main(config: Config) -> None:
     cuts, dev_cuts = read_splits(config.data_dir, config.part)
     dataset = WhisperFinetuningDataset(config.model, config.language, config.task)
     # Every clip costs the encoder 30 s, so batches are bounded by their number of clips.
-    sampler = SingleCutSampler(
-        cuts, max_cuts=config.max_cuts, shuffle=True, group_by_length=False, seed=config.seed
-    )
+    sampler = SingleCutSampler(cuts, max_cuts=config.max_cuts, shuffle=True, group_by_length=False, seed=config.seed)
     validation = None if dev_cuts is None else (dataset, SingleCutSampler(dev_cuts, max_cuts=config.max_cuts))
 
     processor = transformers.WhisperProcessor.from_pretrained(config.model)
     model = transformers.WhisperForConditionalGeneration.from_pretrained(config.model).float()
-    model.get_encoder().embed_positions.requires_grad_(
-        False
-    )  # Fixed sinusoids, which loading makes trainable.
+    model.get_encoder().embed_positions.requires_grad_(False)  # Fixed sinusoids, which loading makes trainable.
     if config.freeze_encoder:
         model.freeze_encoder()
     train(model, loss, dataset, sampler, config, validation=validation)

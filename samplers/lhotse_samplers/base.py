@@ -38,14 +38,10 @@ class PlannedSampler(CutSampler):
         world_size: int | None,
         rank: int | None,
     ) -> None:
-        world_size = whole_number(
-            "world_size", get_world_size() if world_size is None else world_size, least=1
-        )
+        world_size = whole_number("world_size", get_world_size() if world_size is None else world_size, least=1)
         rank = whole_number("rank", get_rank() if rank is None else rank, least=0)
         if rank >= world_size:
-            raise ValueError(
-                f"rank must be below world_size, got {rank} and {world_size}. Pass both or neither."
-            )
+            raise ValueError(f"rank must be below world_size, got {rank} and {world_size}. Pass both or neither.")
         super().__init__(bool(shuffle), bool(drop_last), world_size, rank, whole_number("seed", seed))
         self._budget = Budget.from_options(limits, len(sides))
         self._group_by_length = bool(shuffle if group_by_length is None else group_by_length)
@@ -79,11 +75,7 @@ class PlannedSampler(CutSampler):
         """The seconds in :attr:`remaining_cuts`; of the source side for pairs. None when streaming."""
         if not isinstance(self._source, IndexedSource):
             return None
-        return (
-            0.0
-            if self._position.finished
-            else self._source.remaining_duration(self._settings, self._position)
-        )
+        return 0.0 if self._position.finished else self._source.remaining_duration(self._settings, self._position)
 
     @property
     def remaining_steps(self) -> int | None:
@@ -122,9 +114,7 @@ class PlannedSampler(CutSampler):
         The answer must depend on the cut alone. Indexed cuts are all read and asked about now.
         """
         if self._just_restored_state and self._position.steps and not self._position.finished:
-            raise ValueError(
-                "filter() would change the epoch being resumed. Call it before load_state_dict()."
-            )
+            raise ValueError("filter() would change the epoch being resumed. Call it before load_state_dict().")
         self._source.filter(predicate)
         self._restored = None
         if not (self._just_restored_state and self._position.finished):
@@ -210,9 +200,7 @@ class PlannedSampler(CutSampler):
 
     @property
     def _settings(self) -> Settings:
-        return Settings(
-            self._budget, self.shuffle, self._group_by_length, self._buffer_size, self.drop_last, self.seed
-        )
+        return Settings(self._budget, self.shuffle, self._group_by_length, self._buffer_size, self.drop_last, self.seed)
 
     def _fingerprint(self, settings: Settings, position: Position) -> Fingerprint:
         return self._source.fingerprint([settings.budget, *(stage.budget for stage in position.earlier)])

@@ -62,9 +62,7 @@ class Budget:
         for length, limit in self.limits:
             name = f"max_{SIDE_NAMES[self.sides][length.side]}{length.unit}"
             value = int(limit) if limit.is_integer() else limit
-            options[name] = (
-                {**options.get(name, {}), length.field: value} if length.unit == "frames" else value
-            )
+            options[name] = {**options.get(name, {}), length.field: value} if length.unit == "frames" else value
         if self.max_cuts is not None:
             options["max_cuts"] = self.max_cuts
         if self.quadratic_duration is not None:
@@ -108,11 +106,7 @@ class Budget:
 
 def whole_number(name: str, value: Any, least: int | None = None) -> int:
     """Return the option ``name`` as an ``int``, or raise :class:`ValueError`."""
-    if (
-        isinstance(value, bool)
-        or not isinstance(value, Integral)
-        or (least is not None and int(value) < least)
-    ):
+    if isinstance(value, bool) or not isinstance(value, Integral) or (least is not None and int(value) < least):
         wanted = {None: "an integer", 0: "a non-negative integer", 1: "a positive integer"}[least]
         raise ValueError(f"{name} must be {wanted}, got {value!r}.")
     return int(value)

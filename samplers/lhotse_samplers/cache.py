@@ -86,8 +86,7 @@ def _writable(folder: Path) -> Path:
         if spare.lstat().st_uid != os.getuid():
             raise PermissionError(f"Cannot write the index cache to {folder} or {spare}. {remedy}") from error
         warnings.warn(
-            f"Cannot write the index cache to {folder} ({error.strerror}); using {spare}. {remedy}",
-            stacklevel=2,
+            f"Cannot write the index cache to {folder} ({error.strerror}); using {spare}. {remedy}", stacklevel=2
         )
         return spare
 

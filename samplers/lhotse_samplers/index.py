@@ -78,9 +78,7 @@ class FileIndex:
                     raise ValueError(f"{self.name}: {error}") from error
             return {"length": column}
 
-        return cache.fetch(f"{self._path}\0{length.unit}\0{length.field}", self._stamp, build).arrays[
-            "length"
-        ]
+        return cache.fetch(f"{self._path}\0{length.unit}\0{length.field}", self._stamp, build).arrays["length"]
 
     def read(self, rows: np.ndarray) -> list[Cut]:
         cuts = []
@@ -113,8 +111,7 @@ class FileIndex:
         if _contents(entry) != self._contents:
             self._stamp = stamp
             raise RuntimeError(
-                f"{self.name} has changed since the sampler was made. "
-                "Put the old file back, or make a new sampler."
+                f"{self.name} has changed since the sampler was made. Put the old file back, or make a new sampler."
             )
         self._entry = entry
 

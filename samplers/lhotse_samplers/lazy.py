@@ -84,8 +84,7 @@ def replayable(node: Any, key: int, epoch: int) -> Iterable[Cut]:
 def repeats_ids(node: Any) -> bool:
     """Whether a lazy CutSet was built to give the same ids again and again."""
     return any(
-        isinstance(each, LazyInfiniteApproximateMultiplexer)
-        or (isinstance(each, LazyRepeater) and each.preserve_id)
+        isinstance(each, LazyInfiniteApproximateMultiplexer) or (isinstance(each, LazyRepeater) and each.preserve_id)
         for each in _nodes(node)
     )
 

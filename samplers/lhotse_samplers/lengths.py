@@ -29,9 +29,7 @@ def length_of(cut: Cut, length: Length) -> float:
     attribute = "duration" if length.unit == "duration" else f"num_{length.unit}"
     value = getattr(cut, attribute, None)
     if not isinstance(value, (float, int, Real)) or not 0 <= float(value) < math.inf:
-        raise ValueError(
-            f"Cut {cut.id!r} has no usable {attribute} (got {value!r}). {_REMEDIES[length.unit]}"
-        )
+        raise ValueError(f"Cut {cut.id!r} has no usable {attribute} (got {value!r}). {_REMEDIES[length.unit]}")
     return float(value)
 
 

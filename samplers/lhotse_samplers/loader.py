@@ -30,9 +30,7 @@ class ResumableDataLoader(DataLoader):
         if not isinstance(sampler, CutSampler):
             raise TypeError(f"sampler must be a Lhotse CutSampler, got {type(sampler).__name__}.")
         if isinstance(dataset, IterableDataset):
-            raise TypeError(
-                "ResumableDataLoader needs a dataset that is indexed by cuts, not an IterableDataset."
-            )
+            raise TypeError("ResumableDataLoader needs a dataset that is indexed by cuts, not an IterableDataset.")
         if options.pop("batch_size", None) is not None:
             raise ValueError("The sampler makes the batches: leave batch_size out, and give it max_cuts.")
         if not options.get("in_order", True):
@@ -134,9 +132,7 @@ class _SnapshotFeed:
 
     def load_state_dict(self, state: Mapping[str, Any], keep_limits: bool) -> None:
         if keep_limits:
-            raise ValueError(
-                f"keep_limits needs a sampler of lhotse_samplers, not a {type(self.sampler).__name__}."
-            )
+            raise ValueError(f"keep_limits needs a sampler of lhotse_samplers, not a {type(self.sampler).__name__}.")
         self.sampler.load_state_dict(copy.deepcopy(state))  # Lhotse's samplers empty their argument
         self._consumed = None
 

@@ -120,6 +120,4 @@ def _inflate(file: BinaryIO) -> Iterator[bytes]:
         if stream:
             raise zlib.error("it ends too early")
     except zlib.error as error:
-        raise ValueError(
-            f"{file.name} is not a whole gzip file ({error}). Write or copy it again."
-        ) from error
+        raise ValueError(f"{file.name} is not a whole gzip file ({error}). Write or copy it again.") from error

@@ -78,9 +78,7 @@ def close_stage(earlier: tuple[Stage, ...], stage: Stage) -> tuple[Stage, ...]:
     return (*earlier[:-1], Stage(earlier[-1].budget, earlier[-1].cuts + stage.cuts))
 
 
-def skip(
-    runs: Iterable[Batches], count: int, on_skip: Callable[[np.ndarray], None] | None = None
-) -> Iterator[Batches]:
+def skip(runs: Iterable[Batches], count: int, on_skip: Callable[[np.ndarray], None] | None = None) -> Iterator[Batches]:
     """Leave out the first ``count`` items."""
     for run in runs:
         if count and on_skip:
@@ -101,9 +99,7 @@ def _windows(chunks: Iterable[np.ndarray], size: int) -> Iterator[np.ndarray]:
         yield held
 
 
-def _batch_windows(
-    windows: Iterable[np.ndarray], measure: Measure, settings: Settings, key: int
-) -> Iterator[Batches]:
+def _batch_windows(windows: Iterable[np.ndarray], measure: Measure, settings: Settings, key: int) -> Iterator[Batches]:
     """Each window's unfinished batch joins the next window, so only the epoch's last batch is short."""
     unfinished: Batches | None = None
     for number, window in enumerate(windows):

@@ -42,6 +42,4 @@ def _as_cut_set(cuts: Cuts) -> CutSet:
     try:
         return load_manifest(path, CutSet)
     except Exception as error:  # Lhotse lets through whatever its parsers raise
-        raise ValueError(
-            f"{path} is not a cut manifest ({error}). Pass a file such as cuts.jsonl.gz."
-        ) from error
+        raise ValueError(f"{path} is not a cut manifest ({error}). Pass a file such as cuts.jsonl.gz.") from error

@@ -109,11 +109,7 @@ def read_state(state: Any, sides: int) -> tuple[Settings, Position, Fingerprint]
         owner = "SingleCutSampler" if saved.sides == 1 else "CutPairsSampler"
         raise ValueError(f"The sampler state was saved by a {owner}. Load it into one.")
     settings = Settings(budget, **{name: getattr(saved, name) for name in _SETTINGS})
-    return (
-        settings,
-        Position(earlier=earlier, **{name: getattr(saved, name) for name in _COUNTERS}),
-        saved.data,
-    )
+    return (settings, Position(earlier=earlier, **{name: getattr(saved, name) for name in _COUNTERS}), saved.data)
 
 
 def _write_stages(stages: tuple[Stage, ...]) -> dict[str, list[Any]]:
@@ -134,9 +130,7 @@ def check_data(saved: Fingerprint, present: Fingerprint) -> None:
     """Refuse a state that was saved over other data, naming what differs."""
     names = present if saved.get("input") == present["input"] else ["input"]
     differences = [
-        f"{name} (saved: {saved.get(name)}, now: {present[name]})"
-        for name in names
-        if saved.get(name) != present[name]
+        f"{name} (saved: {saved.get(name)}, now: {present[name]})" for name in names if saved.get(name) != present[name]
     ]
     if differences:
         raise other_data("they differ in " + "; ".join(differences))
@@ -159,7 +153,6 @@ def overridden(own: Settings, saved: Settings) -> list[str]:
     ]
     if own.budget != saved.budget:
         changes.append(
-            f"{saved.budget} instead of {own.budget} "
-            "(pass keep_limits=True to finish the epoch under the new limits)"
+            f"{saved.budget} instead of {own.budget} (pass keep_limits=True to finish the epoch under the new limits)"
         )
     return changes

@@ -61,9 +61,7 @@ def deal_to_the_end(rest: Batches, measure: Measure, settings: Settings, world_s
         yield Step(kept.between(start, start + world_size), last, dropped if last else None)
 
 
-def even_out(
-    rest: Batches, measure: Measure, settings: Settings, world_size: int
-) -> tuple[Batches, Batches | None]:
+def even_out(rest: Batches, measure: Measure, settings: Settings, world_size: int) -> tuple[Batches, Batches | None]:
     """Split or drop batches at the epoch's end until they make whole steps; return (kept, dropped)."""
     count = len(rest)
     if settings.drop_last and count:

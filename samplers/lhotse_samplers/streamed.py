@@ -83,15 +83,11 @@ class StreamedSource:
             checksum = (checksum + self.checksum(items)) % CHECKSUM_MODULUS
 
         windows = self._windows(settings, position.epoch, size)
-        runs = plan_epoch(
-            windows, self.measure, settings, position.epoch, position.earlier, lambda _: size, on_skip
-        )
+        runs = plan_epoch(windows, self.measure, settings, position.epoch, position.earlier, lambda _: size, on_skip)
         runs = skip(runs, position.cuts, on_skip)
         first = list(islice(runs, 1))
         if replayed < position.cuts_in_epoch:
-            raise other_data(
-                f"the stream ends after {replayed} cuts, and {position.cuts_in_epoch} were consumed"
-            )
+            raise other_data(f"the stream ends after {replayed} cuts, and {position.cuts_in_epoch} were consumed")
         if checksum != position.checksum:
             raise other_data(f"the stream's first {replayed} cuts differ in their ids, durations or order")
         lookahead = max(size, _DEFAULT_BUFFER_SIZE[1])

@@ -82,9 +82,7 @@ def _side(plan: Batches, source: IndexedSource, side: int) -> tuple[SideSummary,
     durations = source.measure(plan.items, Length(side))
     padded = np.maximum.reduceat(durations, plan.bounds[:-1]) * plan.sizes
     seconds, largest = float(durations.sum()), padded.argmax()
-    summary = SideSummary(
-        seconds, _unused(seconds, padded.sum()), float(padded[largest]), int(plan.sizes[largest])
-    )
+    summary = SideSummary(seconds, _unused(seconds, padded.sum()), float(padded[largest]), int(plan.sizes[largest]))
     return summary, padded
 
 

@@ -34,9 +34,7 @@ def joined(names, pauses):
     """The answers, each after its pause in seconds; and when each one starts and ends."""
     pieces = []
     for name, pause in zip(names, pauses, strict=True):
-        samples = resample(
-            *soundfile.read(DEMO_CORPUS / ANSWERS[name]["answer_audio"], dtype="float32"), RATE
-        )
+        samples = resample(*soundfile.read(DEMO_CORPUS / ANSWERS[name]["answer_audio"], dtype="float32"), RATE)
         loud = np.flatnonzero(abs(samples) > abs(samples).max() / 50)
         pieces += [np.zeros(round(pause * RATE), np.float32), samples[loud[0] : loud[-1]]]
     return np.concatenate([*pieces, pieces[0]]), np.cumsum(list(map(len, pieces))).reshape(-1, 2) / RATE
@@ -107,9 +105,7 @@ def test_the_decoder_matches_transformers(whisper_checkpoint):
     audio, tokens = torch.randn(1, 20, 32), torch.tensor([[1, 5, 2, 7]])
     reference = WhisperForConditionalGeneration.from_pretrained(whisper_checkpoint)
     expected = reference(encoder_outputs=(audio,), decoder_input_ids=tokens).logits
-    torch.testing.assert_close(
-        load_decoder(str(whisper_checkpoint))(tokens, audio), expected, atol=1e-4, rtol=1e-4
-    )
+    torch.testing.assert_close(load_decoder(str(whisper_checkpoint))(tokens, audio), expected, atol=1e-4, rtol=1e-4)
 
 
 def test_the_command_keeps_every_cut_and_stores_times_as_lhotse_reads_them(tmp_path, caplog):
@@ -117,9 +113,7 @@ def test_the_command_keeps_every_cut_and_stores_times_as_lhotse_reads_them(tmp_p
     inner = write_cut(tmp_path / "long.wav", samples, RATE).truncate(offset=1.0).with_id("inner")
     phones = {"phone": [AlignmentItem("EY", 0, 0.1)]}
     start = round(truth[1, 0] - 1.2, 2)
-    inner.supervisions = [
-        SupervisionSegment("s", "long", start, inner.duration - start, text=SPIDER, alignment=phones)
-    ]
+    inner.supervisions = [SupervisionSegment("s", "long", start, inner.duration - start, text=SPIDER, alignment=phones)]
     done = spider_cut(tmp_path, "done")
     done.supervisions[0].alignment = {"word": [AlignmentItem("mine", 0.5, 0.25, 0.9)]}
     missing, silent = spider_cut(tmp_path, "missing"), spider_cut(tmp_path, "silent")

@@ -39,15 +39,8 @@ def test_no_character_is_lost_or_repeated():
 def test_words_grow_to_the_pauses_but_take_no_breath(noise):
     generator = np.random.default_rng(0)
     samples = noise * generator.normal(size=48000)
-    for start, end in [
-        (0.3, 0.6),
-        (0.66, 0.8),
-        (1.1, 1.2),
-        (1.5, 2.5),
-    ]:  # A word with a stop, a breath, two words.
-        samples[round(start * 16000) : round(end * 16000)] += (
-            generator.normal(size=round((end - start) * 16000)) / 5
-        )
+    for start, end in [(0.3, 0.6), (0.66, 0.8), (1.1, 1.2), (1.5, 2.5)]:  # A word with a stop, a breath, two words.
+        samples[round(start * 16000) : round(end * 16000)] += generator.normal(size=round((end - start) * 16000)) / 5
     edges = find_edges([(0.36, 0.5), (1.56, 1.8), (2.04, 2.3)], quiet_steps(samples, 16000))
     np.testing.assert_allclose(edges, [(0.3, 0.8), (1.5, 2.0), (2.0, 2.5)], atol=0.021)
 

@@ -9,22 +9,14 @@ from lhotse.supervision import AlignmentItem
 
 from lhotse_ext import fields
 
-WHISPER = {
-    "extractor": "whisper",
-    "model": "openai/whisper-tiny",
-    "weights": "a",
-    "frame_shift": 0.02,
-    "layer": 4,
-}
+WHISPER = {"extractor": "whisper", "model": "openai/whisper-tiny", "weights": "a", "frame_shift": 0.02, "layer": 4}
 SNAC = {"extractor": "snac", "model": "s", "weights": "b", "frame_shift": 2048 / 24000, "codebook_size": 4096}
 TEXT = "Air scatters blue light most."
 COUNT = 6
 
 
 def orpheus_ids(codes):
-    return torch.tensor(
-        [int(code) + 128266 + 4096 * slot for frame in codes for slot, code in enumerate(frame)]
-    )
+    return torch.tensor([int(code) + 128266 + 4096 * slot for frame in codes for slot, code in enumerate(frame)])
 
 
 def pt_items():

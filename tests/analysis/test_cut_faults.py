@@ -27,9 +27,7 @@ def info(field, **values):
 
 
 def times(change):
-    return lambda draft: draft.update(
-        words=[word._replace(start=change(word.start)) for word in draft["words"]]
-    )
+    return lambda draft: draft.update(words=[word._replace(start=change(word.start)) for word in draft["words"]])
 
 
 FAULTS = [
@@ -69,13 +67,7 @@ def test_a_real_extraction_is_sound_but_for_its_untrained_weights(cuts, extracto
 
     (tmp_path / "shar").mkdir()
     extracted.to_shar(tmp_path / "shar", {"states": "numpy", "codes": "numpy", "recording": "wav"})
-    for data in (
-        tmp_path / "out",
-        extracted,
-        extracted.pad(duration=2),
-        extracted.resample(8000),
-        tmp_path / "shar",
-    ):
+    for data in (tmp_path / "out", extracted, extracted.pad(duration=2), extracted.resample(8000), tmp_path / "shar"):
         report = analyze(data, allow_untrained=True)
         assert report.ready and [each.check for each in report.findings] == ["untrained_weights"]
         assert report.parts[""]["snac"]["codes"]["tokens"] == sum(cut.load_codes().size for cut in extracted)
@@ -124,9 +116,7 @@ def test_arrays_that_plain_lhotse_stored(cuts, tmp_path):
     """No provenance, and a manifest that assumes 75 frames a second."""
     cut = cuts[1]
     with NumpyFilesWriter(tmp_path / "arrays") as writer:
-        cut.snac = writer.store_array(
-            "codes", np.arange(75 * 7).reshape(75, 7), frame_shift=1 / 75, temporal_dim=0
-        )
+        cut.snac = writer.store_array("codes", np.arange(75 * 7).reshape(75, 7), frame_shift=1 / 75, temporal_dim=0)
     report = analyze(CutSet.from_cuts([cut]))
     assert found(report) == {"frames_against_duration": ("error", [cut.id])}
     assert report.size["bytes"] == next((tmp_path / "arrays").rglob("*.npy")).stat().st_size

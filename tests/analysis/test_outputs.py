@@ -45,9 +45,7 @@ class Page(HTMLParser):
         """The seconds of each clip. Nothing else may be loaded."""
         links = [value for _, each in self.tags for key, value in each.items() if key in ("src", "href")]
         assert all(link.startswith("data:audio/flac;base64,") for link in links)
-        return [
-            soundfile.info(io.BytesIO(base64.b64decode(link.partition(",")[2]))).duration for link in links
-        ]
+        return [soundfile.info(io.BytesIO(base64.b64decode(link.partition(",")[2]))).duration for link in links]
 
 
 def test_exit_status_and_json(items, tmp_path):
@@ -140,13 +138,7 @@ def test_the_clean_copy_of_one_cutset_or_list(drafts, items, analyze_items, tmp_
 
     items[2]["snac_tokens"][0] = 0
     analyze_items(items, write_clean=tmp_path / "clean.pt")
-    assert [len(item["snac_tokens"]) // 7 for item in torch.load(tmp_path / "clean.pt")] == [
-        30,
-        31,
-        33,
-        34,
-        35,
-    ]
+    assert [len(item["snac_tokens"]) // 7 for item in torch.load(tmp_path / "clean.pt")] == [30, 31, 33, 34, 35]
 
 
 def test_transcripts_and_ids_stay_text(items, analyze_items, tmp_path):
@@ -197,9 +189,7 @@ def test_a_report_option_taken_for_a_flag_costs_no_manifest(drafts, tmp_path, op
 
 
 @pytest.mark.parametrize(
-    "unstable",
-    [lambda cuts: cuts.truncate(1.0, "start"), lambda cuts: CutSet(iter(cuts))],
-    ids=["ids", "once"],
+    "unstable", [lambda cuts: cuts.truncate(1.0, "start"), lambda cuts: CutSet(iter(cuts))], ids=["ids", "once"]
 )
 def test_no_clean_copy_of_cuts_that_differ_when_read_again(drafts, tmp_path, unstable):
     drafts[2]["arrays"]["whisper"][0, 0] = np.nan

@@ -24,9 +24,7 @@ def word(index, **values):
 
 
 def scaled(factor):
-    return lambda words: [
-        each | {key: each[key] * factor for key in ("start_frame", "end_frame")} for each in words
-    ]
+    return lambda words: [each | {key: each[key] * factor for key in ("start_frame", "end_frame")} for each in words]
 
 
 def swapped(tokens):

@@ -67,9 +67,7 @@ def test_percentiles_are_numpys(count):
         distribution.add(value)
     summary = distribution.summary()
     names = ["min", "p5", "p25", "median", "p75", "p95", "p99", "max"]
-    assert [summary[name] for name in names] == pytest.approx(
-        np.percentile(values, [0, 5, 25, 50, 75, 95, 99, 100])
-    )
+    assert [summary[name] for name in names] == pytest.approx(np.percentile(values, [0, 5, 25, 50, 75, 95, 99, 100]))
     start, width, counts = summary["histogram"].values()
     assert counts == np.histogram(values, start + width * np.arange(len(counts) + 1))[0].tolist()
 
@@ -95,13 +93,7 @@ def test_runs_and_gaps_partition_the_rows():
 
 @pytest.mark.parametrize(
     ("text", "words"),
-    [
-        ("Well - it's 42.", 3),
-        ("我用 iPhone 打电话。", 6),
-        ("안녕하세요 여러분", 2),
-        ("नमस्ते दुनिया", 2),
-        ("...", 0),
-    ],
+    [("Well - it's 42.", 3), ("我用 iPhone 打电话。", 6), ("안녕하세요 여러분", 2), ("नमस्ते दुनिया", 2), ("...", 0)],
 )
 def test_words_in_several_scripts(text, words):
     assert count_words(text) == words

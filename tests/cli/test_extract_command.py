@@ -24,15 +24,7 @@ def corpus(cuts, tmp_path):
 
 
 def test_a_corpus_in_one_command_and_then_moved(corpus, whisper_checkpoint, snac_checkpoint, tmp_path):
-    command = [
-        "extract",
-        corpus,
-        tmp_path / "out",
-        "--whisper",
-        whisper_checkpoint,
-        "--snac",
-        snac_checkpoint(),
-    ]
+    command = ["extract", corpus, tmp_path / "out", "--whisper", whisper_checkpoint, "--snac", snac_checkpoint()]
     first, second = run(*command), run(*command)
     assert (first.exit_code, second.exit_code) == (0, 0)
     assert "whisper and snac for 6 cuts" in first.stdout and "Rejected 1" in first.stdout
@@ -54,14 +46,9 @@ def test_a_config_file_names_fields_and_flags_override_it(corpus, whisper, whisp
         f"whisper: {{model: overridden, window: fit}}\n"
         f"early: {{feature_type: whisper, model: {whisper_checkpoint}, layer: 1}}\n"
     )
-    assert (
-        run("extract", corpus, tmp_path / "out", "-f", config, "--whisper", whisper_checkpoint).exit_code == 0
-    )
+    assert run("extract", corpus, tmp_path / "out", "-f", config, "--whisper", whisper_checkpoint).exit_code == 0
     cut = CutSet.from_file(tmp_path / "out/cuts.jsonl.gz")[0]
-    assert [(info["window"], info["layer"]) for info in (cut.whisper_info, cut.early_info)] == [
-        ("fit", 2),
-        ("full", 1),
-    ]
+    assert [(info["window"], info["layer"]) for info in (cut.whisper_info, cut.early_info)] == [("fit", 2), ("full", 1)]
 
     whisper.to_yaml(config)
     refused = run("extract", corpus, tmp_path / "out", "-f", config)

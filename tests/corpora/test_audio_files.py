@@ -13,18 +13,10 @@ FORMATS = {"wav": 22050, "flac": 44100, "mp3": 32000, "ogg": 16000, "opus": 4800
 
 def test_formats_rates_and_channels_may_be_mixed(read, folder, write_audio):
     for suffix, rate in FORMATS.items():
-        write_audio(
-            folder / "wavs" / f"as-{suffix}.{suffix}", 0.5, rate, channels=2 if suffix == "flac" else 1
-        )
+        write_audio(folder / "wavs" / f"as-{suffix}.{suffix}", 0.5, rate, channels=2 if suffix == "flac" else 1)
     cuts = read("".join(f"as-{suffix}|Some words\n" for suffix in FORMATS)).parts[""]
     validate(cuts, read_data=True)
-    assert [cut.load_audio().shape for cut in cuts] == [
-        (1, 11025),
-        (2, 22050),
-        (1, 16000),
-        (1, 8000),
-        (1, 24000),
-    ]
+    assert [cut.load_audio().shape for cut in cuts] == [(1, 11025), (2, 22050), (1, 16000), (1, 8000), (1, 24000)]
 
 
 @pytest.mark.parametrize("suffix", FORMATS)
@@ -43,13 +35,7 @@ def test_empty_and_foreign_files_are_rejected(read, folder, write_audio):
     (folder / "page.wav").write_text("<html>Not found</html>")
     (folder / "lfs.wav").write_text("version https://git-lfs.github.com/spec/v1\n")
     (folder / "link.wav").symlink_to("nowhere.wav")
-    causes = {
-        "zero": "0 bytes",
-        "silent": "no samples",
-        "page": "not readable",
-        "lfs": "LFS",
-        "link": "cannot read",
-    }
+    causes = {"zero": "0 bytes", "silent": "no samples", "page": "not readable", "lfs": "LFS", "link": "cannot read"}
     corpus = read("".join(f"{name}|Some words\n" for name in ["a1", *causes]))
     assert {r.id: causes[r.id] in r.reason for r in corpus.rejected} == dict.fromkeys(causes, True)
 

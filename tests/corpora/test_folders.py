@@ -27,12 +27,7 @@ def lay_out(tmp_path, write_audio):
 
 
 def test_metadata_csv_wins_even_a_folder_down(lay_out, column):
-    files = {
-        "LJ/wavs/a.wav": None,
-        "LJ/metadata.csv": "a|Right",
-        "LJ/train.csv": "a|Wrong",
-        "README.txt": "Hi",
-    }
+    files = {"LJ/wavs/a.wav": None, "LJ/metadata.csv": "a|Right", "LJ/train.csv": "a|Wrong", "README.txt": "Hi"}
     root = lay_out(files)
     assert column(read_corpus(root / "LJ")) == column(read_corpus(root)) == {"a": "Right"}
 
@@ -62,24 +57,14 @@ def test_common_voice(lay_out, column, caplog):
     row = "{0}\tcv_{0}.mp3\tf00\t{1}\t2\t\tfemale\ten\t\n"
     root = lay_out(
         {f"clips/cv_{i}.mp3": None for i in range(3)}
-        | {
-            "train.tsv": header
-            + row.format(0, '"Open quote')
-            + row.format(1, 'and shut"')
-            + row.format(9, "Gone")
-        }
+        | {"train.tsv": header + row.format(0, '"Open quote') + row.format(1, 'and shut"') + row.format(9, "Gone")}
         | {"test.tsv": header + row.format(2, '"Quoted."'), "dev.tsv": header, "validated.tsv": header}
     )
     corpus = read_corpus(root)
     assert list(corpus.parts) == ["train", "test"]
     assert column(corpus, part="train") == {"cv_0": '"Open quote', "cv_1": 'and shut"'}
     segment = corpus.parts["test"][0].supervisions[0]
-    assert (segment.text, segment.speaker, segment.language, segment.gender) == (
-        '"Quoted."',
-        "2",
-        "en",
-        "female",
-    )
+    assert (segment.text, segment.speaker, segment.language, segment.gender) == ('"Quoted."', "2", "en", "female")
     assert [(r.id, r.part) for r in corpus.rejected] == [("cv_9", "train")]
     assert "no dev part" in caplog.text
 
@@ -87,10 +72,7 @@ def test_common_voice(lay_out, column, caplog):
 def test_hugging_face_audiofolder(lay_out, column):
     root = lay_out(
         {"data/train/a.flac": None, "data/train/metadata.csv": "file_name,transcription\na.flac,One"}
-        | {
-            "data/validation/b.wav": None,
-            "data/validation/metadata.jsonl": '{"file_name": "b.wav", "text": "Two"}',
-        }
+        | {"data/validation/b.wav": None, "data/validation/metadata.jsonl": '{"file_name": "b.wav", "text": "Two"}'}
     )
     corpus = read_corpus(root)
     assert (column(corpus, part="train"), column(corpus, part="dev")) == ({"a": "One"}, {"b": "Two"})
@@ -100,13 +82,7 @@ def test_text_files_beside_the_audio(lay_out, column):
     root = lay_out(
         {"ann/1.wav": None, "ann/1.txt": "\ufeffTwo\r\nlines\n", "bob/1.FLAC": None, "bob/1.LAB": "None"}
         | {"c.wav": None, "c.original.txt": "Dr.", "c.normalized.txt": "Doctor", "._c.wav": "junk"}
-        | {
-            "d.wav": None,
-            "e.wav": None,
-            "e.txt": " ",
-            "f.wav": None,
-            "f.lab": "0 150000 sil\n150000 900000 a",
-        }
+        | {"d.wav": None, "e.wav": None, "e.txt": " ", "f.wav": None, "f.lab": "0 150000 sil\n150000 900000 a"}
         | {"g.wav": None, "g.wav.txt": "1 2 3 go", "test_4.txt": "Orphan", "README.txt": "About"}
     )
     corpus = read_corpus(root)
@@ -116,9 +92,7 @@ def test_text_files_beside_the_audio(lay_out, column):
 
 
 def test_text_files_in_split_folders(lay_out, column):
-    corpus = read_corpus(
-        lay_out({"train/a.wav": None, "train/a.txt": "A", "test/b.wav": None, "test/b.txt": "B"})
-    )
+    corpus = read_corpus(lay_out({"train/a.wav": None, "train/a.txt": "A", "test/b.wav": None, "test/b.txt": "B"}))
     assert (column(corpus, part="train"), column(corpus, part="test")) == ({"a": "A"}, {"b": "B"})
 
 
@@ -152,12 +126,7 @@ def test_recordings_and_supervisions(tmp_path, folder, recordings, suffix):
         validate(cuts, read_data=True)
         assert [(c.id, c.start, c.duration) for c in cuts] == [("s1", 0.25, 0.5), ("s2", 0.5, 0.5)]
         assert (cuts[0].supervisions[0].text, cuts[0].supervisions[0].mood) == ("Hello", "glad")
-        causes = {
-            "a3": "no supervision",
-            "late": "not inside",
-            "lost": "'a9' is not in",
-            "deleted": "no audio",
-        }
+        causes = {"a3": "no supervision", "late": "not inside", "lost": "'a9' is not in", "deleted": "no audio"}
         assert {r.id: causes[r.id] in r.reason for r in corpus.rejected} == dict.fromkeys(causes, True)
 
 
@@ -182,9 +151,7 @@ def test_cuts_are_passed_through_lazily(tmp_path, recordings, name):
         assert [cut.to_dict() for cut in opened] == [cut.to_dict() for cut in cuts]
 
 
-@pytest.mark.parametrize(
-    "content", [gzip.compress(b"", mtime=0), gzip.compress(b"{oops\n", mtime=0), b"not gzip"]
-)
+@pytest.mark.parametrize("content", [gzip.compress(b"", mtime=0), gzip.compress(b"{oops\n", mtime=0), b"not gzip"])
 def test_unusable_cut_manifests(tmp_path, content):
     (tmp_path / "cuts.jsonl.gz").write_bytes(content)
     with pytest.raises(DataError, match=r"cuts\.jsonl\.gz"):

@@ -79,9 +79,7 @@ def test_command_prints_a_summary_and_the_first_rejections(folder, tmp_path):
     options = "--column text=Words --column speaker=2 --delimiter tab --encoding cp1251 --header --no-quoting"
     result = CliRunner().invoke(command, [str(folder), str(tmp_path / "out"), *options.split()])
     assert result.exit_code == 0, result.output
-    assert (
-        "cuts.jsonl.gz: 1 cut, 1.0 s, 1 speaker\n  first: id 'a1', speaker 'ann', text 'yes'" in result.output
-    )
+    assert "cuts.jsonl.gz: 1 cut, 1.0 s, 1 speaker\n  first: id 'a1', speaker 'ann', text 'yes'" in result.output
     assert "Rejected 7, listed in" in result.output
     assert "gone4: " in result.output
     assert result.output.endswith("and 2 more\n")

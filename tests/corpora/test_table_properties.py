@@ -74,9 +74,7 @@ def save(rng, table, lines):
 def check(table, rows):
     corpus = read_corpus(table)
     found = [(cut.id, cut.supervisions[0].text, cut.supervisions[0].speaker) for cut in corpus.parts[""]]
-    assert found == [(r["audio"], r["text"].replace("\n", " "), r["speaker"]) for r in rows], (
-        table.read_bytes()
-    )
+    assert found == [(r["audio"], r["text"].replace("\n", " "), r["speaker"]) for r in rows], table.read_bytes()
     assert corpus.rejected == []
 
 
@@ -126,17 +124,7 @@ def test_a_damaged_row_harms_no_other_and_is_accounted_for(table, seed):
 @pytest.mark.parametrize("seed", range(150))
 def test_noise_gives_cuts_or_a_message_that_names_the_file(table, seed):
     rng = random.Random(seed)
-    pieces = [
-        *'||,;\t""\n\n\r {}[]:/\\\0é',
-        "007",
-        "0.wav",
-        "text",
-        "id",
-        "start",
-        "question",
-        "sep=",
-        '{"file":',
-    ]
+    pieces = [*'||,;\t""\n\n\r {}[]:/\\\0é', "007", "0.wav", "text", "id", "start", "question", "sep=", '{"file":']
     data = "".join(rng.choices(pieces, k=rng.randint(0, 60))).encode()
     table.write_bytes(data + rng.randbytes(rng.choice([0, 0, 3])))
     try:

@@ -62,12 +62,7 @@ def test_encodings_that_show_themselves(read, column, encoding):
 
 @pytest.mark.parametrize(
     ("text", "encoding"),
-    [
-        ("Привет всем", "cp1251"),
-        ("今天天气很好", "gb18030"),
-        ("おはよう", "cp932"),
-        ("Miłego dnia", "cp1250"),
-    ],
+    [("Привет всем", "cp1251"), ("今天天气很好", "gb18030"), ("おはよう", "cp932"), ("Miłego dnia", "cp1250")],
 )
 def test_other_encodings_are_asked_for(read, column, text, encoding):
     table = f"a1|fine\na2|{text}\n".encode(encoding)
@@ -98,12 +93,8 @@ def test_a_quotation_keeps_its_quotes_unless_told(read, column):
     assert column(read('a1,"Stop."\n', quoting=False)) == {"a1": '"Stop."'}
 
 
-@pytest.mark.parametrize(
-    "speakers", [("ann",) * 3, ("Ann Lee", "Bo Park", "Cy Ray"), ("12",) * 3, ("the host",) * 3]
-)
-@pytest.mark.parametrize(
-    "order", ["{id}|{speaker}|{text}", "{id}|{text}|{speaker}", "{id}|{speaker}|EN|{text}"]
-)
+@pytest.mark.parametrize("speakers", [("ann",) * 3, ("Ann Lee", "Bo Park", "Cy Ray"), ("12",) * 3, ("the host",) * 3])
+@pytest.mark.parametrize("order", ["{id}|{speaker}|{text}", "{id}|{text}|{speaker}", "{id}|{speaker}|EN|{text}"])
 def test_the_speaker_never_becomes_the_text(read, column, speakers, order):
     rows = [order.format(id=k, text=v, speaker=s) for (k, v), s in zip(TEXTS.items(), speakers, strict=True)]
     corpus = read("\n".join(rows))
@@ -120,11 +111,7 @@ def test_json_numbers_stay_as_typed(read, column):
     ("table", "option", "settled"),
     [
         ("a1|ann|yes\na2|bob|no\n", "--column text=", {"columns": {"text": 3}}),
-        (
-            "id,sentence,transcript\na1,oui,yes\na2,non,no\n",
-            "--column text=",
-            {"columns": {"text": "Transcript"}},
-        ),
+        ("id,sentence,transcript\na1,oui,yes\na2,non,no\n", "--column text=", {"columns": {"text": "Transcript"}}),
         ("file,label\na1,yes\na2,no\n", "--column text=", {"columns": {"text": "label"}}),
         ("a1.wav|a3.wav|yes\na2.wav|007.wav|no\n", "--column audio=", {"columns": {"audio": 1}}),
         ("a1~yes\na2~no\n", "--delimiter", {"delimiter": "~"}),
@@ -166,9 +153,7 @@ def test_wrong_options(read, options, message):
 
 
 def test_bad_rows_are_listed_and_the_rest_goes_on(read, column):
-    corpus = read(
-        "id|text|speaker\ngone|Hi|ann\n\na1|Hi|ann\na2||ann\na3|x|y|ann\n007|ann\na1|Again|ann\n|Hi|ann"
-    )
+    corpus = read("id|text|speaker\ngone|Hi|ann\n\na1|Hi|ann\na2||ann\na3|x|y|ann\n007|ann\na1|Again|ann\n|Hi|ann")
     assert column(corpus) == {"a1": "Hi"}
     expected = [
         ("gone", 2, "no audio file; tried"),
@@ -192,14 +177,7 @@ def test_bad_json_lines(read, column):
     lines += ['{"file": "a3", "text": ["Hi"]}', '{"file": "a3", "text": "x", "text": "y"}', '{"file": "007"}']
     corpus = read("\n".join(lines), "table.jsonl")
     assert column(corpus) == {"a1": "Hi"}
-    causes = [
-        "1: not valid JSON",
-        "3: not an object",
-        "4: ",
-        "5: 'text' holds a list",
-        "6: the key",
-        "7: the text",
-    ]
+    causes = ["1: not valid JSON", "3: not an object", "4: ", "5: 'text' holds a list", "6: the key", "7: the text"]
     for rejection, cause in zip(corpus.rejected, causes, strict=True):
         assert f"line {cause}" in rejection.reason
 
@@ -273,9 +251,7 @@ def test_respelled_speakers_are_pointed_out(read, caplog):
     ],
 )
 def test_pairs_stand_or_fall_together(read, column, header):
-    corpus = read(
-        f"{header}\na1.wav,Why?,a2.wav,Because.\na3.wav,How?,gone.wav,So.\na1.wav,Why?,007.wav,No.\n"
-    )
+    corpus = read(f"{header}\na1.wav,Why?,a2.wav,Because.\na3.wav,How?,gone.wav,So.\na1.wav,Why?,007.wav,No.\n")
     assert column(corpus, part="source") == {"a1+a2": "Why?", "a1+007": "Why?"}
     assert column(corpus, part="target") == {"a1+a2": "Because.", "a1+007": "No."}
     assert [cut.recording_id for cut in corpus.parts["target"]] == ["a2", "007"]
@@ -285,7 +261,4 @@ def test_pairs_stand_or_fall_together(read, column, header):
 def test_pairs_by_column_number(read, column):
     columns = {"id": 1, "source_audio": 2, "source_text": 3, "target_audio": 4, "target_text": 5}
     corpus = read("p1|a1|Why?|a2|Because.\n", columns=columns)
-    assert (column(corpus, part="source"), column(corpus, part="target")) == (
-        {"p1": "Why?"},
-        {"p1": "Because."},
-    )
+    assert (column(corpus, part="source"), column(corpus, part="target")) == ({"p1": "Why?"}, {"p1": "Because."})

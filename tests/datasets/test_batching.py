@@ -37,9 +37,7 @@ def test_unusable_cuts_are_dropped_and_counted_and_the_rest_is_unchanged(cuts, c
 
 def test_a_transcript_is_every_supervision_in_order_and_must_be_heard_whole(cuts):
     cut, (whole,) = cuts[1], cuts[1].supervisions
-    halves = [
-        fastcopy(whole, start=start, duration=0.5, text=text) for start, text in [(0.5, "b "), (0, "a")]
-    ]
+    halves = [fastcopy(whole, start=start, duration=0.5, text=text) for start, text in [(0.5, "b "), (0, "a")]]
     assert transcript(fastcopy(cut, supervisions=halves)) == "a b"
     with pytest.raises(DataError, match="not heard"):
         transcript(cut.truncate(duration=0.5))

@@ -37,12 +37,8 @@ def test_stacking_equals_the_frame_by_frame_definition(m, n, centered):
     for frames in range(1, 20):
         features = np.random.default_rng(frames).normal(size=(frames, 3)).astype(np.float32)
         extended = [features[0]] * ((m - 1) // 2 * centered) + list(features) + [features[-1]] * m
-        expected = np.array(
-            [np.concatenate(extended[i * n : i * n + m]) for i in range(math.ceil(frames / n))]
-        )
-        np.testing.assert_array_equal(
-            low_frame_rate(features, m, n, centered=centered), expected, strict=True
-        )
+        expected = np.array([np.concatenate(extended[i * n : i * n + m]) for i in range(math.ceil(frames / n))])
+        np.testing.assert_array_equal(low_frame_rate(features, m, n, centered=centered), expected, strict=True)
         batch = torch.from_numpy(features).expand(2, -1, -1)
         assert low_frame_rate(batch, m, n, centered=centered)[1].equal(torch.from_numpy(expected))
     assert low_frame_rate(np.zeros((0, 3)), m, n).shape == (0, 3 * m)
@@ -89,10 +85,7 @@ def test_a_batch_is_longest_first_and_holds_lhotses_filterbank(cuts):
     assert batch["target_lens"].tolist() == [7, 4, 3, 4]
 
     segments, texts = supervision_segments(batch["supervisions"], 2)
-    assert (segments.dtype, segments.tolist()) == (
-        torch.int32,
-        [[0, 0, 20], [1, 0, 15], [2, 0, 13], [3, 0, 8]],
-    )
+    assert (segments.dtype, segments.tolist()) == (torch.int32, [[0, 0, 20], [1, 0, 15], [2, 0, 13], [3, 0, 8]])
     assert texts == ["出现新交易", "交交", "易", "甚至"]
 
 
@@ -126,17 +119,13 @@ def test_masks_change_with_the_epoch_and_are_the_same_after_a_resume(cuts):
 
 def test_exactly_the_transcripts_that_ctc_cannot_fit_are_named(tmp_path):
     samples = speech(0.12, 16000, 0.5)  # Four stacked frames.
-    cuts = [
-        clip(tmp_path, str(i), samples, text) for i, text in enumerate(["甚至出现", "交交易", "交交易易"])
-    ]
+    cuts = [clip(tmp_path, str(i), samples, text) for i, text in enumerate(["甚至出现", "交交易", "交交易易"])]
     assert list(LfrAsrDataset(VOCABULARY).problems(cuts)) == ["2"]
     batch = LfrAsrDataset(VOCABULARY, ctc=False)[cuts]
     segments, texts = supervision_segments(batch["supervisions"])
     log_probs = torch.zeros(3, 4, len(VOCABULARY)).log_softmax(-1)
     losses = [torch_ctc_loss(log_probs, segments[[i]], [VOCABULARY.encode(texts[i])]) for i in range(3)]
-    assert losses == pytest.approx(
-        [4 * math.log(len(VOCABULARY))] * 2 + [math.inf]
-    )  # One path each, or none.
+    assert losses == pytest.approx([4 * math.log(len(VOCABULARY))] * 2 + [math.inf])  # One path each, or none.
 
     short = clip(tmp_path, "short", samples[:100], "易")
     problems = LfrAsrDataset(VOCABULARY, max_duration=0.1).problems([cuts[0], short])

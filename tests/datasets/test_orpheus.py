@@ -12,28 +12,11 @@ from lhotse_samplers import SingleCutSampler
 from tests.spoken import answer, blank_cut, pairs, random_codes, text_ids, tokenizer
 
 CODES = [[0, 1, 2, 3, 4, 5, 6], [0, 9, 9, 9, 9, 9, 4095]]  # They share only slot 0.
-AUDIO = [
-    128266,
-    132363,
-    136460,
-    140557,
-    144654,
-    148751,
-    152848,
-    128266,
-    132371,
-    136467,
-    140563,
-    144659,
-    148755,
-    156937,
-]
+AUDIO = [128266, 132363, 136460, 140557, 144654, 148751, 152848, 128266, 132371, 136467, 140563, 144659, 148755, 156937]
 
 
 def test_the_exact_sequence_with_both_frames_that_share_slot_0(tmp_path):
-    cuts = CutSet.from_cuts(
-        [answer(tmp_path, "a", "Hello", CODES), answer(tmp_path, "b", "Hello", CODES[:1] * 3)]
-    )
+    cuts = CutSet.from_cuts([answer(tmp_path, "a", "Hello", CODES), answer(tmp_path, "b", "Hello", CODES[:1] * 3)])
     batch = OrpheusDataset(tokenizer())[cuts]
     row = [128259, 128000, *text_ids("Hello"), 128009, 128260, 128261, 128257, *AUDIO, 128258, 128262]
     assert batch["input_ids"][0].tolist() == row + [128263] * 7
@@ -116,9 +99,7 @@ def test_unusable_cuts_are_named_before_training_and_dropped_from_a_batch(tmp_pa
     assert batch.dropped == problems and batch.cut_ids == ["good"] and len(batch["input_ids"]) == 1
 
 
-@pytest.mark.parametrize(
-    "options", [{"tokenizer": str.split}, {"layout": "llama"}, {"tokenizer": "no/such/path"}]
-)
+@pytest.mark.parametrize("options", [{"tokenizer": str.split}, {"layout": "llama"}, {"tokenizer": "no/such/path"}])
 def test_wrong_settings(options):
     with pytest.raises(ConfigError):
         OrpheusDataset(**{"tokenizer": tokenizer(), **options})

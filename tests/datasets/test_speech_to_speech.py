@@ -68,9 +68,7 @@ def test_any_interleaving_separates_without_loss():
     draw, text_tokenizer = random.Random(0), TextTokenizer(tokenizer())
     pieces = ["Hello", "world", "—", "1,455", "你", "好。", "İß", '"so"', "<eps>", ""]
     for _ in range(300):
-        text = "".join(
-            each + draw.choice([" ", "", "  "]) for each in draw.choices(pieces, k=draw.randint(1, 8))
-        )
+        text = "".join(each + draw.choice([" ", "", "  "]) for each in draw.choices(pieces, k=draw.randint(1, 8)))
         codes = random_codes(draw.randint(1, 12))
         words = [Word(each, draw.randint(-2, 14), 0) for each in draw.choices(pieces, k=draw.randint(1, 8))]
         symbols, (ids, ends) = [word.word for word in words], text_tokenizer.encode(text)
@@ -109,13 +107,8 @@ def test_word_times_count_from_the_recording_and_survive_removed_frames(tmp_path
 def test_stored_tokens_give_the_same_batch_until_the_transcript_changes(tmp_path):
     questions, answers = pairs(tmp_path)
     answers.map(new_dataset().with_text_tokens).to_file(tmp_path / "answers.jsonl")
-    stored, dataset = (
-        CutSet.from_file(tmp_path / "answers.jsonl").to_eager(),
-        SpeechToSpeechDataset(layout=LAYOUT),
-    )
-    assert torch.equal(
-        dataset[questions, stored]["input_ids"], new_dataset()[questions, answers]["input_ids"]
-    )
+    stored, dataset = (CutSet.from_file(tmp_path / "answers.jsonl").to_eager(), SpeechToSpeechDataset(layout=LAYOUT))
+    assert torch.equal(dataset[questions, stored]["input_ids"], new_dataset()[questions, answers]["input_ids"])
     stored[0].supervisions[0].text = "Goodbye"
     assert "stale" in dataset.problems((questions, stored))["pair0"]
     assert "no text tokens" in dataset.problems((questions, answers))["pair0"]
@@ -124,12 +117,8 @@ def test_stored_tokens_give_the_same_batch_until_the_transcript_changes(tmp_path
 def test_embeddings_on_the_fly_equal_stored_ones_and_an_unreadable_clip_is_dropped(tmp_path, cuts, whisper):
     questions = cuts.subset(first=3).to_eager()
     answers = [answer(tmp_path, cut.id, "Yes", random_codes(3)) for cut in questions]
-    stored = new_dataset()[
-        extract(questions, {"whisper": whisper}, tmp_path / "out", progress=False), answers
-    ]
-    torch.testing.assert_close(
-        dict(new_dataset(whisper=whisper)[questions, answers]), dict(stored), rtol=0, atol=0
-    )
+    stored = new_dataset()[extract(questions, {"whisper": whisper}, tmp_path / "out", progress=False), answers]
+    torch.testing.assert_close(dict(new_dataset(whisper=whisper)[questions, answers]), dict(stored), rtol=0, atol=0)
     Path(questions[1].recording.sources[0].source).write_bytes(b"not audio")
     batch = new_dataset(whisper=whisper)[questions, answers]
     assert batch.cut_ids == ["clip0", "clip2"] and list(batch.dropped) == ["clip1"]

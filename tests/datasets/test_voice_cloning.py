@@ -63,10 +63,7 @@ def without(cut, field):
 
 
 def files(folder):
-    return {
-        path.name: {key: value.tolist() for key, value in torch.load(path).items()}
-        for path in folder.glob("*.pt")
-    }
+    return {path.name: {key: value.tolist() for key, value in torch.load(path).items()} for path in folder.glob("*.pt")}
 
 
 @pytest.mark.parametrize(
@@ -161,9 +158,7 @@ def test_the_export_holds_the_datasets_examples(manifest, cuts, model, tmp_path)
         assert files(tmp_path)[f"{cut.id}.pt"] == expected | {"speaker_emb": batch["speaker_emb"][i].tolist()}
 
     def dtypes():
-        return {
-            key.partition("_")[0]: value.dtype for key, value in torch.load(tmp_path / "clip0.pt").items()
-        }
+        return {key.partition("_")[0]: value.dtype for key, value in torch.load(tmp_path / "clip0.pt").items()}
 
     expected = {"speech": torch.int64, "prompt": torch.int64, "speaker": torch.float32}
     assert dtypes() == expected | {"text": torch.int32}
@@ -201,17 +196,12 @@ def test_a_second_export_writes_only_what_is_missing_damaged_or_changed(cuts, mo
     assert (len(result.files), result.count, (tmp_path / "clip0.pt").stat().st_ino) == (3, 5, inode)
     export_chatterbox(cuts, tmp_path / "fresh", model)
     assert files(tmp_path) == files(tmp_path / "fresh")
-    assert [len(export_chatterbox(cuts, tmp_path, model, prompt_duration=1.5).files) for _ in range(2)] == [
-        5,
-        0,
-    ]
+    assert [len(export_chatterbox(cuts, tmp_path, model, prompt_duration=1.5).files) for _ in range(2)] == [5, 0]
 
 
 def test_any_id_is_exported_inside_the_folder(cuts, model, tmp_path, caplog):
     ids = ["../up", "a/b c", "a%2Fb c", "..", "声" * 100, "声" * 101, ".."]
-    result = export_chatterbox(
-        CutSet.from_cuts([fastcopy(cuts[1], id=each) for each in ids]), tmp_path / "out", model
-    )
+    result = export_chatterbox(CutSet.from_cuts([fastcopy(cuts[1], id=each) for each in ids]), tmp_path / "out", model)
     assert [path.name for path in tmp_path.iterdir()] == ["out"] and len(files(tmp_path / "out")) == 6
     assert not list((tmp_path / "out").glob(".*")) and "same id" in result.left_out[".."]
     export_chatterbox(cuts, tmp_path / "out", model)

@@ -48,11 +48,7 @@ def write_processor(folder, vocabulary, languages, mels):
     [
         (None, {"language": "german", "task": "translate"}, {"multilingual": True}),
         (("openai-community/gpt2", 99, 80), {}, {"multilingual": False}),
-        (
-            (TINY, 100, 128),
-            {"language": "yue", "task": "transcribe"},
-            {"multilingual": True, "num_languages": 100},
-        ),
+        ((TINY, 100, 128), {"language": "yue", "task": "transcribe"}, {"multilingual": True, "num_languages": 100}),
     ],
     ids=["multilingual", "english-only", "128-mel"],
 )
@@ -101,16 +97,9 @@ def test_cuts_and_every_form_of_row_give_the_same_batch(dataset, tmp_path):
 
 def test_what_does_not_fit_is_named_and_never_cut(dataset, tmp_path):
     cuts = [write_cut(tmp_path / f"{seconds}.wav", speech(seconds, 8000), 8000) for seconds in (30, 31)]
-    assert dataset.problems(cuts) == {
-        "31": "The clip lasts 31 s, and the limit is 30 s. Split it, or remove it."
-    }
+    assert dataset.problems(cuts) == {"31": "The clip lasts 31 s, and the limit is 30 s. Split it, or remove it."}
     rows = [row(text=" a" * 444), row(text=" a" * 445, id="long"), row(text=None), row(text="<|endoftext|>")]
-    rows += [
-        row(np.zeros(480001)),
-        row(np.full(9, np.nan)),
-        row() | {"audio": "nowhere.wav"},
-        row() | {"audio": None},
-    ]
+    rows += [row(np.zeros(480001)), row(np.full(9, np.nan)), row() | {"audio": "nowhere.wav"}, row() | {"audio": None}]
     batch = dataset[rows]
     assert batch["labels"].shape == (1, 448) and batch.dropped == dataset.problems(rows)
     causes = ["449 tokens", "empty", "end token", "limit is 30 s", "NaN", "nowhere.wav", "audio is None"]

@@ -42,9 +42,7 @@ def test_load_dataset_opens_the_dataset_s_sequences(tmp_path, output, caplog):
 def test_an_export_of_nothing_usable_fails_and_writes_nothing(tmp_path):
     pairs(tmp_path)[0].to_file(tmp_path / "cuts.jsonl")
     tokenizer().save(str(tmp_path / "tokenizer.json"))
-    output = run(
-        "export", "orpheus", tmp_path / "cuts.jsonl", tmp_path / "out", "--tokenizer", tmp_path, status=1
-    )
+    output = run("export", "orpheus", tmp_path / "cuts.jsonl", tmp_path / "out", "--tokenizer", tmp_path, status=1)
     assert "no field 'snac'" in output and not list((tmp_path / "out").iterdir())
 
 

@@ -29,9 +29,7 @@ def assert_same(found, expected):
 
 
 def read_pair(folder):
-    return tuple(
-        CutSet.from_file(folder / f"cuts_{side}.jsonl.gz").to_eager() for side in ("source", "target")
-    )
+    return tuple(CutSet.from_file(folder / f"cuts_{side}.jsonl.gz").to_eager() for side in ("source", "target"))
 
 
 def foreign_items():
@@ -53,11 +51,7 @@ def foreign_items():
             "id": "../a b",
             "notes": {"speaker": shared[:4], "tags": ("x", None)},
         },
-        {
-            "whisper_features": torch.randn(1, 3, 8).bfloat16(),
-            "snac_tokens": codes.ravel().tolist(),
-            "id": "../a b",
-        },
+        {"whisper_features": torch.randn(1, 3, 8).bfloat16(), "snac_tokens": codes.ravel().tolist(), "id": "../a b"},
         {
             "whisper_features": torch.full((1, 8), torch.nan).half(),
             "snac_tokens": with_offsets.int(),
@@ -96,9 +90,7 @@ def test_the_exported_layout(tmp_path):
 def test_a_foreign_file_comes_back_exactly_even_after_its_folder_moved(tmp_path):
     torch.save(foreign_items(), tmp_path / "in.pt")
     run("import", tmp_path / "in.pt", tmp_path / "first")
-    assert (
-        sum(path.stat().st_size for path in tmp_path.glob("first/**/*.h5")) < 100_000
-    )  # No view's whole tensor.
+    assert sum(path.stat().st_size for path in tmp_path.glob("first/**/*.h5")) < 100_000  # No view's whole tensor.
     folder = (tmp_path / "first").rename(tmp_path / "moved")
     run("relocate", folder)
     run("export", "speech-to-speech", folder, tmp_path / "out.pt")

@@ -46,9 +46,7 @@ def assert_fields_match_audio(inputs, outputs, extractors):
     for cut, result in zip(inputs, outputs, strict=True):
         for name, extractor in extractors.items():
             stored = result.load_custom(name)
-            assert np.array_equal(
-                stored, extractor.encode(cut.load_audio(), cut.sampling_rate).astype(stored.dtype)
-            )
+            assert np.array_equal(stored, extractor.encode(cut.load_audio(), cut.sampling_rate).astype(stored.dtype))
             assert np.array_equal(stored, load_field(result, name))
 
 
@@ -69,18 +67,14 @@ def test_plain_lhotse_reads_every_frame(cuts, extractors, tmp_path):
 def test_the_result_is_the_input_with_fields_and_provenance(cuts, extractors, tmp_path, capsys):
     before = [cut.to_dict() for cut in cuts]
     result = extract(cuts, extractors, tmp_path / "out")
-    assert (
-        [cut.to_dict() for cut in cuts] == before == [fastcopy(cut, custom=None).to_dict() for cut in result]
-    )
+    assert [cut.to_dict() for cut in cuts] == before == [fastcopy(cut, custom=None).to_dict() for cut in result]
     audio = {"recording_duration": cuts[0].duration, "channels": 1}
     assert result[0].snac_info == {"format": 1, **extractors["snac"].provenance(), "audio": audio}
     assert (result[0].snac_info["frame_shift"], result[0].snac_info["untrained"]) == (2048 / 24000, True)
     job = json.loads((tmp_path / "out/job.json").read_text())
     assert job == {"format": 1, "fields": {name: each.provenance() for name, each in extractors.items()}}
     printed = capsys.readouterr().err
-    assert all(
-        words in printed for words in ("h of audio", "real time", "left", "for 6 cuts (4.7 s of audio)")
-    )
+    assert all(words in printed for words in ("h of audio", "real time", "left", "for 6 cuts (4.7 s of audio)"))
 
 
 def test_fields_have_any_name_and_their_own_settings(cuts, whisper, tmp_path):
@@ -122,8 +116,7 @@ def test_shar_input(cuts, extractors, tmp_path):
 
 def test_a_cut_over_thirty_seconds(whisper, tmp_path):
     assert (
-        extract(write_cuts(tmp_path, [35]), {"whisper": whisper}, tmp_path / "out")[0].load_whisper().shape[0]
-        == 1750
+        extract(write_cuts(tmp_path, [35]), {"whisper": whisper}, tmp_path / "out")[0].load_whisper().shape[0] == 1750
     )
 
 
@@ -155,10 +148,7 @@ def test_pairs_stay_whole_and_feed_both_samplers(cuts, extractors, tmp_path):
     }
     (tmp_path / "audio/clip4.wav").unlink()
     result = extract(parts, extractors, tmp_path / "out")
-    assert [(row["id"], row["part"]) for row in rejected(tmp_path / "out")] == [
-        ("b", "target"),
-        ("b", "source"),
-    ]
+    assert [(row["id"], row["part"]) for row in rejected(tmp_path / "out")] == [("b", "target"), ("b", "source")]
     ((source, target),) = CutPairsSampler(
         result["source"], result["target"], max_source_duration=9, max_target_duration=9
     )
@@ -209,10 +199,7 @@ def test_wrong_calls(cuts, snac, tmp_path):
         (({"../up": cuts}, {"snac": snac}), {}, "part name"),
         ((cuts, {}), {}, "at least one field"),
         ((cuts, {"fbank": Fbank()}), {}, "compute_and_store_features"),
-        *[
-            ((cuts, {name: snac}), {}, "field name")
-            for name in ("duration", "audio", "features", "a/b", "x_info")
-        ],
+        *[((cuts, {name: snac}), {}, "field name") for name in ("duration", "audio", "features", "a/b", "x_info")],
         ((cuts, {"snac": snac}), {"batch_duration": 0}, "above 0"),
         ((cuts, {"snac": snac}), {"num_jobs": 0}, "at least 1"),
         ((cuts, {"snac": snac}), {"rank": 2, "world_size": 2}, "Rank 2"),

@@ -41,8 +41,7 @@ def test_sigkill_at_twenty_moments(cuts, extractors, clean, tmp_path, start, enc
     seeded = random.Random(0)
     final_merge = [(number, 0) for number in range(len(syncs) - 4, len(syncs))]
     moments = [
-        (number, seeded.choice([0, 0.05 * seeded.random()]))
-        for number in seeded.sample(range(len(syncs) - 4), 16)
+        (number, seeded.choice([0, 0.05 * seeded.random()])) for number in seeded.sample(range(len(syncs) - 4), 16)
     ]
     kept = set()
     for i, moment in enumerate(moments + final_merge):
@@ -96,9 +95,7 @@ def test_a_folder_that_cannot_be_written(cuts, extractors, clean, tmp_path, star
     assert contents(extract(cuts, extractors, folder)) == clean
 
 
-def test_an_error_in_a_reader_thread_ends_the_run_and_names_the_cut(
-    cuts, extractors, clean, tmp_path, monkeypatch
-):
+def test_an_error_in_a_reader_thread_ends_the_run_and_names_the_cut(cuts, extractors, clean, tmp_path, monkeypatch):
     def read_cut(cut, rates, read=reading.read_cut):
         if cut.id == "clip3":
             raise MemoryError

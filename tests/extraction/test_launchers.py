@@ -45,9 +45,7 @@ def test_two_torchrun_agents(command, clean, tmp_path):
     torchrun += ["--master-addr=127.0.0.1", "--local-addr=127.0.0.1", f"--master-port={port}"]
     agents = [
         subprocess.Popen(
-            [*torchrun, f"--node-rank={node}", "-m", "lhotse_ext", *command],
-            stdout=subprocess.PIPE,
-            text=True,
+            [*torchrun, f"--node-rank={node}", "-m", "lhotse_ext", *command], stdout=subprocess.PIPE, text=True
         )
         for node in range(2)
     ]
@@ -63,12 +61,7 @@ def test_two_torchrun_agents(command, clean, tmp_path):
 
 def test_the_last_slurm_task_writes_the_manifest_with_every_rejection(command, clean, tmp_path):
     def task(number):
-        environment = {
-            "SLURM_PROCID": str(number),
-            "SLURM_NTASKS": "8",
-            "SLURM_JOB_ID": "7",
-            "SLURM_STEP_ID": "0",
-        }
+        environment = {"SLURM_PROCID": str(number), "SLURM_NTASKS": "8", "SLURM_JOB_ID": "7", "SLURM_STEP_ID": "0"}
         outcome = CliRunner().invoke(main, command, env=environment)
         assert outcome.exit_code == 0, outcome.output
         return "Wrote" in outcome.output

@@ -36,9 +36,7 @@ def test_nothing_is_computed_twice(cuts, extractors, folder, encoded, capsys):
 def test_a_corpus_that_grew_shrank_and_was_reordered_and_edited(cuts, extractors, folder, encoded, tmp_path):
     edited = fastcopy(cuts[0], supervisions=[fastcopy(cuts[0].supervisions[0], text="Mended")])
     new = write_cut(tmp_path / "new.wav", speech(0.5, 16000, 40), 16000)
-    write_cut(
-        tmp_path / "audio/clip1.wav", speech(1, 22050, 50), 22050
-    )  # Replaced by audio of the same size.
+    write_cut(tmp_path / "audio/clip1.wav", speech(1, 22050, 50), 22050)  # Replaced by audio of the same size.
     changed = CutSet.from_cuts([cuts[5], new, cuts[1], edited, fastcopy(new, id="same audio"), cuts[3]])
     result = extract(changed, extractors, folder)
     assert encoded == {"whisper": 2, "snac": 2}
@@ -79,9 +77,7 @@ def test_a_field_is_added_to_a_moved_folder_that_holds_its_audio(snac, whisper, 
     assert encoded == {"whisper": 2, "snac": 2}
 
 
-def test_a_field_that_another_command_adds_meanwhile_is_kept(
-    cuts, snac, whisper, clean, tmp_path, monkeypatch
-):
+def test_a_field_that_another_command_adds_meanwhile_is_kept(cuts, snac, whisper, clean, tmp_path, monkeypatch):
     def encode(clips, encode=snac._model.encode):
         extract(cuts, {"whisper": whisper}, tmp_path / "out")
         return encode(clips)
@@ -104,19 +100,12 @@ def test_other_weights_or_settings_are_refused_unless_overwritten(
 ):
     other = {"snac": SnacExtractor(SnacExtractorConfig(snac_checkpoint(seed=1), "cpu"))}
     fit = {"whisper": WhisperExtractor(WhisperExtractorConfig(whisper.config.model, window="fit"))}
-    for different, message in [
-        (other, "the weights were .* and are now"),
-        (fit, "window was 'full' and is now 'fit'"),
-    ]:
+    for different, message in [(other, "the weights were .* and are now"), (fit, "window was 'full' and is now 'fit'")]:
         with pytest.raises(ConfigError, match=f"{message}.*--overwrite"):
             extract(cuts, different, folder)
     assert contents(CutSet.from_file(folder / "cuts.jsonl.gz")) == clean
     result = extract(cuts, other, folder, overwrite=True)
-    assert (
-        contents(result)
-        == contents(extract(cuts, {"whisper": whisper, **other}, tmp_path / "fresh"))
-        != clean
-    )
+    assert contents(result) == contents(extract(cuts, {"whisper": whisper, **other}, tmp_path / "fresh")) != clean
     assert len(list(folder.glob("shards/snac-*"))) == 1
 
 
@@ -128,9 +117,7 @@ def test_the_same_weights_in_another_place_are_accepted(cuts, snac, folder, tmp_
 
 
 @pytest.mark.parametrize("pattern", ["*.h5", "*.json"])
-@pytest.mark.parametrize(
-    "damage", [lambda path: path.unlink(), lambda path: path.write_bytes(path.read_bytes()[:50])]
-)
+@pytest.mark.parametrize("damage", [lambda path: path.unlink(), lambda path: path.write_bytes(path.read_bytes()[:50])])
 def test_a_lost_shard_is_computed_again(cuts, extractors, folder, clean, encoded, pattern, damage):
     damage(next(folder.glob(f"shards/snac-*/{pattern}")))
     assert contents(extract(cuts, extractors, folder)) == clean

@@ -28,11 +28,7 @@ def extractor(request, extractors):
 
 @pytest.mark.parametrize(
     "original",
-    [
-        SnacExtractor(),
-        WhisperExtractor(),
-        WhisperExtractor(WhisperExtractorConfig("m", "cpu", 2, "float32", "fit")),
-    ],
+    [SnacExtractor(), WhisperExtractor(), WhisperExtractor(WhisperExtractorConfig("m", "cpu", 2, "float32", "fit"))],
 )
 def test_yaml_round_trip_loads_no_weights(tmp_path, original):
     original.to_yaml(tmp_path / "extractor.yaml")
@@ -66,12 +62,7 @@ def test_a_pickled_extractor_carries_no_weights(extractor):
 def test_one_second_has_the_same_frames_at_any_rate(snac, whisper, rate):
     clip = speech(1, rate)
     codes, embeddings = snac.encode(clip, rate), whisper.encode(clip, rate)
-    assert (codes.shape, codes.dtype, embeddings.shape, embeddings.dtype) == (
-        (12, 7),
-        "int16",
-        (50, 32),
-        "float32",
-    )
+    assert (codes.shape, codes.dtype, embeddings.shape, embeddings.dtype) == ((12, 7), "int16", (50, 32), "float32")
     assert np.array_equal(codes, snac.encode(soxr.resample(clip, rate, 24000), 24000))
 
 
@@ -80,15 +71,7 @@ def test_any_layout_of_channels_and_samples(extractor):
     mono = pcm / np.float32(32768)
     stereo = np.stack([2 * mono, 0 * mono])
     expected = extractor.encode(mono, 16000)
-    for form in (
-        pcm,
-        mono[None],
-        mono.astype(np.float64),
-        stereo,
-        stereo.T,
-        torch.tensor(stereo),
-        mono.tolist(),
-    ):
+    for form in (pcm, mono[None], mono.astype(np.float64), stereo, stereo.T, torch.tensor(stereo), mono.tolist()):
         assert np.array_equal(extractor.encode(form, 16000), expected)
 
 
@@ -112,10 +95,7 @@ def test_short_and_long_clips_in_one_batch_decode_to_their_true_lengths(snac):
     codes = snac.encode_batch(clips, 24000)
     assert [len(each) for each in codes] == [24, 118]
     assert np.array_equal(codes[0], snac.encode(clips[0], 24000))
-    assert [len(snac.decode(each, duration)) for each, duration in zip(codes, [2, 10], strict=True)] == [
-        48000,
-        240000,
-    ]
+    assert [len(snac.decode(each, duration)) for each, duration in zip(codes, [2, 10], strict=True)] == [48000, 240000]
     assert len(snac.decode(codes[0], 2, sampling_rate=22050)) == 44100
 
 
@@ -166,9 +146,7 @@ def test_extract_keeps_up_with_lhotses_rounded_hop(whisper):
 @pytest.mark.parametrize("rate", [8000, 11025, 16000, 44100, 48000, 88200, 192000])
 def test_features_are_stored_at_rates_where_a_frame_is_not_whole_samples(extractor, tmp_path, rate):
     cuts = write_cuts(tmp_path, [0.3], rate)
-    validate(
-        cuts.compute_and_store_features(extractor, tmp_path / "features", progress_bar=False), read_data=True
-    )
+    validate(cuts.compute_and_store_features(extractor, tmp_path / "features", progress_bar=False), read_data=True)
 
 
 def test_compute_and_store_features(extractor, cuts, tmp_path):
@@ -182,9 +160,7 @@ def test_compute_and_store_features(extractor, cuts, tmp_path):
 @pytest.mark.parametrize("collate", [False, True])
 def test_compute_and_store_features_batch(extractor, tmp_path, collate):
     cuts = write_cuts(tmp_path, [0.5, 1.1], 24000)
-    stored = cuts.compute_and_store_features_batch(
-        extractor, tmp_path / "features", num_workers=0, collate=collate
-    )
+    stored = cuts.compute_and_store_features_batch(extractor, tmp_path / "features", num_workers=0, collate=collate)
     assert len(stored) == 2
     for cut in stored:
         assert np.array_equal(cut.load_features(), extractor.extract(cut.load_audio(), 24000))

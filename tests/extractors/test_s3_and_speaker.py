@@ -41,9 +41,7 @@ def package(folder):
 
 
 def by_package(model, samples):
-    codes, lengths = model.quantize(
-        *s3tokenizer.padding([s3tokenizer.log_mel_spectrogram(torch.tensor(samples))])
-    )
+    codes, lengths = model.quantize(*s3tokenizer.padding([s3tokenizer.log_mel_spectrogram(torch.tensor(samples))]))
     return codes[0, : lengths[0]].tolist()
 
 
@@ -71,9 +69,7 @@ def test_a_prompt_is_the_first_seconds_alone_filled_up_with_silence(folder, pack
     prompter = S3Extractor(S3ExtractorConfig(folder, "cpu", prompt_duration=3))
     clip = speech(5, RATE, 0.3)
     assert prompter.encode(clip, RATE)[:, 0].tolist() == by_package(package, clip[:48000])
-    assert prompter.encode(clip[:9000], RATE)[:, 0].tolist() == by_package(
-        package, np.pad(clip[:9000], (0, 39000))
-    )
+    assert prompter.encode(clip[:9000], RATE)[:, 0].tolist() == by_package(package, np.pad(clip[:9000], (0, 39000)))
 
 
 def test_the_mel_spectrogram_equals_transformers():
@@ -84,9 +80,7 @@ def test_the_mel_spectrogram_equals_transformers():
 
 @pytest.mark.parametrize(("frames", "starts"), [(30, [0]), (204, [0]), (205, [0, 77]), (300, [0, 77, 154])])
 def test_a_speaker_embedding_is_the_mean_over_windows(speaker, frames, starts):
-    clip = (
-        np.random.default_rng(0).normal(size=160 * (frames - 1)).astype(np.float32)
-    )  # With nothing to trim.
+    clip = np.random.default_rng(0).normal(size=160 * (frames - 1)).astype(np.float32)  # With nothing to trim.
     mel = torch.nn.functional.pad(mel_power(clip, 40).T, (0, 0, 0, 160))
     with torch.no_grad():
         total = speaker._model._network(torch.stack([mel[start : start + 160] for start in starts])).sum(0)
@@ -95,22 +89,15 @@ def test_a_speaker_embedding_is_the_mean_over_windows(speaker, frames, starts):
 
 def test_quiet_ends_do_not_count_for_the_speaker(speaker):
     clip = speech(2, RATE, 0.3)
-    short, long, other = speaker.encode_batch(
-        [np.pad(clip, 4096), np.pad(clip, 40960), speech(2, RATE, 9)], RATE
-    )
+    short, long, other = speaker.encode_batch([np.pad(clip, 4096), np.pad(clip, 40960), speech(2, RATE, 9)], RATE)
     assert (short == long).all() and short @ other < 0.99
 
 
 def test_weights_load_from_the_other_kinds_of_file(folder, s3, speaker, package, tmp_path):
-    weights = {
-        key.replace("proj", "linear"): value for key, value in load_file(folder / "ve.safetensors").items()
-    }
+    weights = {key.replace("proj", "linear"): value for key, value in load_file(folder / "ve.safetensors").items()}
     torch.save({"step": 1, "model_state": weights}, tmp_path / "pretrained.pt")
     torch.save(package.state_dict(), tmp_path / "s3.pt")
-    for extractor, files in [
-        (speaker, ["pretrained.pt", "ve.safetensors"]),
-        (s3, ["s3.pt", "s3gen.safetensors"]),
-    ]:
+    for extractor, files in [(speaker, ["pretrained.pt", "ve.safetensors"]), (s3, ["s3.pt", "s3gen.safetensors"])]:
         for path in (tmp_path / files[0], folder / files[1]):
             other = type(extractor)(extractor.config_type(path))
             assert other.provenance()["weights"] == extractor.provenance()["weights"]
@@ -125,9 +112,7 @@ def test_both_are_stored_for_plain_lhotse(s3, speaker, cuts, tmp_path):
         np.testing.assert_array_equal(cut.load_s3(), s3.encode(cut.load_audio(), 22050))
         np.testing.assert_array_equal(cut.load_speaker(), speaker.encode(cut.load_audio(), 22050))
         assert cut.s3_info["untrained"] and cut.speaker_info["untrained"]
-        assert len(cut.compute_features(FeatureExtractor.from_dict(s3.to_dict()))) == int(
-            cut.duration * 25 + 0.5
-        )
+        assert len(cut.compute_features(FeatureExtractor.from_dict(s3.to_dict()))) == int(cut.duration * 25 + 0.5)
     with pytest.raises(ConfigError, match="no frames"):
         cuts[0].compute_features(speaker)
 

@@ -61,9 +61,7 @@ def test_fused_codes_equal_snacs(model):
 
 def test_fused_latents_equal_snacs_and_do_not_depend_on_the_chunk(model):
     clip, encoder = speech(1.5, 24000, 7), FusedEncoder(model)
-    latents = [
-        np.concatenate([each.copy() for each in encoder.latents(clip, size)]) for size in (32768, 4096, 777)
-    ]
+    latents = [np.concatenate([each.copy() for each in encoder.latents(clip, size)]) for size in (32768, 4096, 777)]
     with torch.no_grad():
         expected = model.encoder(model.preprocess(torch.from_numpy(clip)[None, None]))[0].T.numpy()
     np.testing.assert_allclose(latents[0], expected, atol=1e-3)
@@ -92,9 +90,7 @@ def test_fused_codes_are_the_same_with_the_widest_vectors(snac, snac_checkpoint,
     )
     np.save(tmp_path / "clip.npy", speech(2, 24000))
     environment = os.environ | {"NUMBA_CACHE_DIR": str(tmp_path)}
-    subprocess.run(
-        [sys.executable, "-c", script, snac_checkpoint()], cwd=tmp_path, env=environment, check=True
-    )
+    subprocess.run([sys.executable, "-c", script, snac_checkpoint()], cwd=tmp_path, env=environment, check=True)
     assert np.array_equal(np.load(tmp_path / "codes.npy"), snac.encode(speech(2, 24000), 24000))
 
 
@@ -112,9 +108,7 @@ def test_snake_is_as_exact_as_its_float32_input(alpha, scale):
 @pytest.mark.parametrize("rate", ARCHITECTURES)
 def test_batched_codes_equal_snacs_on_each_clip_alone(snac_checkpoint, rate, device):
     clips = [speech(seconds, rate, 4 * i) for i, seconds in enumerate([0.3, 1.2, 0.01, 0.75])]
-    encoder = BatchedEncoder(
-        SnacCodec(str(snac_checkpoint(rate)), torch.device(device)).model, batch_seconds=60
-    )
+    encoder = BatchedEncoder(SnacCodec(str(snac_checkpoint(rate)), torch.device(device)).model, batch_seconds=60)
     assert_same_codes(SNAC.from_pretrained(snac_checkpoint(rate)), clips, encoder.encode(clips))
 
 
@@ -128,7 +122,5 @@ def test_slots_are_depth_first():
     levels = [np.array([0, 1]), np.arange(10, 14), np.arange(20, 28)]
     frames = layout.to_frames(levels, [4, 2, 1])
     assert frames.tolist() == [[0, 10, 20, 21, 11, 22, 23], [1, 12, 24, 25, 13, 26, 27]]
-    assert [each.tolist() for each in layout.to_levels(frames, [4, 2, 1])] == [
-        each.tolist() for each in levels
-    ]
+    assert [each.tolist() for each in layout.to_levels(frames, [4, 2, 1])] == [each.tolist() for each in levels]
     assert layout.slot_levels([8, 4, 2, 1]).tolist() == [0, 1, 2, 3, 3, 2, 3, 3, 1, 2, 3, 3, 2, 3, 3]

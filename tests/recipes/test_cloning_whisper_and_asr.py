@@ -58,9 +58,7 @@ def test_whisper_finetuning(run_script, training_log, ljspeech):
 
     saved = WhisperForConditionalGeneration.from_pretrained("exp/whisper_finetuning/model").state_dict()
     torch.testing.assert_close(saved, torch.load("exp/whisper_finetuning/checkpoint.pt", mmap=True)["model"])
-    assert (
-        WhisperProcessor.from_pretrained("exp/whisper_finetuning/model").feature_extractor.feature_size == 80
-    )
+    assert WhisperProcessor.from_pretrained("exp/whisper_finetuning/model").feature_extractor.feature_size == 80
 
 
 @pytest.mark.parametrize(

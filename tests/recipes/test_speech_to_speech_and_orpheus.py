@@ -27,24 +27,17 @@ def settings(tmp_path):
     return {"tokenizer": "tokenizer.json"}
 
 
-def test_speech_to_speech(
-    run_script, training_log, check_training, settings, whisper_checkpoint, snac_checkpoint
-):
+def test_speech_to_speech(run_script, training_log, check_training, settings, whisper_checkpoint, snac_checkpoint):
     settings["whisper"] = whisper_checkpoint
     run_script("speech_to_speech/prepare", snac=snac_checkpoint(), **settings)
     answer = CutSet.from_file("data/speech_to_speech/cuts_target.jsonl.gz")[0]
-    assert (
-        answer.has_custom("snac")
-        and len(answer.word_tokens) == len(answer.supervisions[0].alignment["word"]) == 2
-    )
+    assert answer.has_custom("snac") and len(answer.word_tokens) == len(answer.supervisions[0].alignment["word"]) == 2
 
     settings |= SMALL | {"max_target_duration": 1.1}
     log = check_training("speech_to_speech/train", **settings)
     run_script("speech_to_speech/train", store_embeddings=False, max_steps=2, **settings)
     assert training_log("exp/speech_to_speech") == log[:2]
-    assert "pair0: The answer has" in run_script(
-        "speech_to_speech/train", max_length=50, status=1, **settings
-    )
+    assert "pair0: The answer has" in run_script("speech_to_speech/train", max_length=50, status=1, **settings)
 
     run("export", "speech-to-speech", "data/speech_to_speech", "pairs.pt")
     run("import", "pairs.pt", "imported")

@@ -27,9 +27,7 @@ def make_cuts(durations, prefix="c"):
 
 def random_cuts(count, seed=0, prefix="c"):
     rng = random.Random(seed)
-    return make_cuts(
-        [round(min(max(rng.lognormvariate(1.2, 0.7), 0.5), 15), 2) for _ in range(count)], prefix
-    )
+    return make_cuts([round(min(max(rng.lognormvariate(1.2, 0.7), 0.5), 15), 2) for _ in range(count)], prefix)
 
 
 def anything(cut):
@@ -110,18 +108,11 @@ class Scenario:
         return scenario
 
     def draw_limits(self):
-        choices = {
-            "duration": [2, 12, 40, 90],
-            "samples": [200_000, 900_000],
-            "tokens": [25, 150],
-            "cuts": [1, 2, 9],
-        }
+        choices = {"duration": [2, 12, 40, 90], "samples": [200_000, 900_000], "tokens": [25, 150], "cuts": [1, 2, 9]}
         units = self.rng.sample(sorted(choices), self.rng.choice([1, 1, 2, 3]))
         self.limits = {unit: self.rng.choice(choices[unit]) for unit in units}
         self.options["strict"] = self.rng.random() < 0.7
-        self.options["quadratic_duration"] = (
-            self.rng.choice([None, None, 15]) if "duration" in units else None
-        )
+        self.options["quadratic_duration"] = self.rng.choice([None, None, 15]) if "duration" in units else None
 
     def ranks(self, world_size):
         prefixes = [""] if len(self.sides) == 1 else ["source_", "target_"]

@@ -89,6 +89,4 @@ def test_killed_and_resumed_on_two_ranks_and_on_three(tmp_path):
     assert len(list(three.glob("seen-*"))) == 3
     batches = [batch for batch in seen(killed) if batch["step"] <= SAVED_AT] + seen(three)
     for epoch in (0, 1):
-        assert sorted(flat([batch["ids"] for batch in batches if batch["epoch"] == epoch])) == sorted(
-            ids(cuts)
-        )
+        assert sorted(flat([batch["ids"] for batch in batches if batch["epoch"] == epoch])) == sorted(ids(cuts))

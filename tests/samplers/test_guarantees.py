@@ -82,10 +82,7 @@ def test_resuming_on_other_world_sizes_gives_every_cut_once(seed, new_limits, ki
                 sampler.load_state_dict(state, keep_limits=new_limits)
         if kind != "stream":
             assert samplers[0].remaining_cuts == len(scenario.expected_ids) - len(originals(seen))
-        ranks = [
-            [batch for _, batch in zip(range(999 if steps is None else steps), s, strict=False)]
-            for s in samplers
-        ]
+        ranks = [[batch for _, batch in zip(range(999 if steps is None else steps), s, strict=False)] for s in samplers]
         assert len({len(batches) for batches in ranks}) == 1
         assert all(len(ids(batch)) == 1 or scenario.holds_limits(batch) for batch in flat(ranks))
         seen += flat([ids(batch) for batch in flat(ranks)])

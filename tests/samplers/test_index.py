@@ -55,9 +55,7 @@ def test_every_kind_of_cut_comes_back_as_written(path, monkeypatch):
     mixed = make_cut("one", 2).mix(make_cut("two", 3), offset_other_by=1.5)
     odd = make_cut("語 \u2028/é", 1, score=float("inf"))
     cuts = [make_cut("mono", 1), mixed, dummy_multi_cut(0), PaddingCut("pad", 2.5, 16000, 0.0), odd]
-    write_lines(
-        path, [line + ending for line, ending in zip(lines_of(cuts), ["\r", "\n", "", " ", ""], strict=True)]
-    )
+    write_lines(path, [line + ending for line, ending in zip(lines_of(cuts), ["\r", "\n", "", " ", ""], strict=True)])
     sampler = SingleCutSampler(path, max_cuts=9)
     assert sampler.remaining_duration == 10
     assert list(next(sampler)) == list(next(SingleCutSampler(CutSet.from_cuts(cuts), max_cuts=9)))
@@ -68,12 +66,8 @@ def test_chains_of_files_and_lists_are_indexed(tmp_path):
     paths = [tmp_path / "a.jsonl", tmp_path / "b.jsonl.gz"]
     for cuts, path in zip(parts, paths, strict=False):
         cuts.to_file(path)
-    whole = SingleCutSampler(
-        CutSet.from_cuts(flat([list(cuts) for cuts in parts])), max_duration=30, shuffle=True
-    )
-    chain = SingleCutSampler(
-        CutSet.from_files(paths, shuffle_iters=False) + parts[2], max_duration=30, shuffle=True
-    )
+    whole = SingleCutSampler(CutSet.from_cuts(flat([list(cuts) for cuts in parts])), max_duration=30, shuffle=True)
+    chain = SingleCutSampler(CutSet.from_files(paths, shuffle_iters=False) + parts[2], max_duration=30, shuffle=True)
     assert run(chain) == run(whole)
     assert chain.state_dict() == whole.state_dict()
     assert read_all(CutSet.from_files(paths[::-1])) == read_all(CutSet.from_files(paths))

@@ -87,10 +87,7 @@ def test_wrappers_pass_filters_on(wrapped):
 
 def test_find_pessimistic_batches(kind, tmp_path):
     cuts = present(make_cuts([1, 1, 1, 9, 5, 5]), kind, tmp_path)
-    for sampler in (
-        SingleCutSampler(cuts, max_duration=10),
-        CutPairsSampler(cuts, cuts, max_target_duration=10),
-    ):
+    for sampler in (SingleCutSampler(cuts, max_duration=10), CutPairsSampler(cuts, cuts, max_target_duration=10)):
         batches, _ = find_pessimistic_batches(sampler)
         assert ids(batches["single_longest_cut"]) == ["c3"]
         assert ids(batches["largest_batch_cuts_duration"]) == ["c4", "c5"]
@@ -111,22 +108,15 @@ def test_a_restored_sampler_goes_on_inside_a_worker(kind, start, tmp_path):
     run(sampler, 3)
     sampler.load_state_dict(sampler.state_dict())
     dataset = IterableDatasetWrapper(IdDataset(), sampler)
-    assert (
-        list(DataLoader(dataset, batch_size=None, num_workers=1, multiprocessing_context=start))
-        == expected[3:]
-    )
+    assert list(DataLoader(dataset, batch_size=None, num_workers=1, multiprocessing_context=start)) == expected[3:]
 
 
 def test_k2_dataset_with_a_spawned_worker(tmp_path):
-    cuts = CutSet.from_cuts(
-        dummy_cut(i, with_data=True, supervisions=[dummy_supervision(i)]) for i in range(10)
-    )
+    cuts = CutSet.from_cuts(dummy_cut(i, with_data=True, supervisions=[dummy_supervision(i)]) for i in range(10))
     cuts = cuts.compute_and_store_features(Fbank(), tmp_path / "features", storage_type=NumpyFilesWriter)
     sampler = SingleCutSampler(cuts, max_frames=400, shuffle=True)
     dataset = K2SpeechRecognitionDataset(return_cuts=True)
-    batches = list(
-        ResumableDataLoader(dataset, sampler=sampler, num_workers=1, multiprocessing_context="spawn")
-    )
+    batches = list(ResumableDataLoader(dataset, sampler=sampler, num_workers=1, multiprocessing_context="spawn"))
     assert [batch["inputs"].shape[:2] for batch in batches] == [(4, 100), (4, 100), (2, 100)]
     assert sorted(cut.id for batch in batches for cut in batch["supervisions"]["cut"]) == sorted(cuts.ids)
 

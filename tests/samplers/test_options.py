@@ -32,28 +32,21 @@ def test_a_long_cut_moves_to_the_next_batch(kind, tmp_path):
     ],
 )
 def test_each_limit(limits, expected, kind, tmp_path):
-    cuts = present(
-        CutSet.from_cuts(dummy_cut(i).with_custom("num_tokens", 7) for i in range(10)), kind, tmp_path
-    )
+    cuts = present(CutSet.from_cuts(dummy_cut(i).with_custom("num_tokens", 7) for i in range(10)), kind, tmp_path)
     assert sizes(SingleCutSampler(cuts, **limits)) == expected
     for side in ("source", "target"):
         renamed = {
-            name.replace("max_", f"max_{side}_").replace(f"{side}_cuts", "cuts"): limits[name]
-            for name in limits
+            name.replace("max_", f"max_{side}_").replace(f"{side}_cuts", "cuts"): limits[name] for name in limits
         }
         assert sizes(CutPairsSampler(cuts, cuts, **renamed)) == expected
 
 
-@pytest.mark.parametrize(
-    "change", [lambda c: c, lambda c: c.truncate(offset=0.5, duration=1), lambda c: c.pad(3)]
-)
+@pytest.mark.parametrize("change", [lambda c: c, lambda c: c.truncate(offset=0.5, duration=1), lambda c: c.pad(3)])
 def test_frames_of_a_named_field_are_those_that_load(change, kind, tmp_path):
     cuts = []
     with NumpyFilesWriter(tmp_path / "arrays") as writer:
         for i in range(6):
-            codes = writer.store_array(
-                f"c{i}", np.zeros((24, 7), np.int16), frame_shift=2 / 24, temporal_dim=0
-            )
+            codes = writer.store_array(f"c{i}", np.zeros((24, 7), np.int16), frame_shift=2 / 24, temporal_dim=0)
             cuts.append(change(make_cut(f"c{i}", 2, snac=codes)))
     frames = len(cuts[0].load_snac())
     cuts = present(CutSet.from_cuts(cuts), kind, tmp_path)
@@ -97,9 +90,7 @@ def test_bad_options(options, message):
 
 
 def test_a_cut_over_the_limit_is_alone_and_named(kind, tmp_path):
-    sampler = SingleCutSampler(
-        present(make_cuts([1, 30, 1, 1]), kind, tmp_path), max_duration=10, strict=False
-    )
+    sampler = SingleCutSampler(present(make_cuts([1, 30, 1, 1]), kind, tmp_path), max_duration=10, strict=False)
     with pytest.warns(UserWarning, match="'c1' alone exceeds the limits .max_duration=10"):
         assert run(sampler) == [["c0"], ["c1"], ["c2", "c3"]]
 
@@ -141,9 +132,7 @@ def test_grouping_pads_little_and_still_mixes():
     source, target = random_cuts(8000), random_cuts(8000, seed=1)
     assert padding(SingleCutSampler(source, max_duration=60, shuffle=True, group_by_length=False)) > 0.4
     assert padding(SingleCutSampler(source, max_duration=60, group_by_length=True)) < 0.01
-    pairs = list(
-        CutPairsSampler(source, target, max_source_duration=60, max_target_duration=60, shuffle=True)
-    )
+    pairs = list(CutPairsSampler(source, target, max_source_duration=60, max_target_duration=60, shuffle=True))
     assert max(padding(pairs, 0), padding(pairs, 1)) < 0.08
 
     sampler = SingleCutSampler(source, max_duration=60, shuffle=True)

@@ -25,11 +25,7 @@ def make(case, folder, count=3000, **changes):
 PAIR_LIMITS = {"max_source_duration": 30, "max_target_duration": 45}
 CASES = {
     "single": ("eager", 1, {"max_duration": 40, "shuffle": True, "seed": 7}),
-    "sums": (
-        "eager",
-        1,
-        {"max_duration": 60, "strict": False, "quadratic_duration": 20, "group_by_length": True},
-    ),
+    "sums": ("eager", 1, {"max_duration": 60, "strict": False, "quadratic_duration": 20, "group_by_length": True}),
     "pairs": ("eager", 2, {**PAIR_LIMITS, "shuffle": True}),
     "stream": ("stream", 2, {**PAIR_LIMITS, "shuffle": True, "buffer_size": 700}),
 }

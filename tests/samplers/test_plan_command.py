@@ -55,9 +55,7 @@ def test_pairs_match_the_sampler(tmp_path):
     audio = sum(cut.duration for cut in random_cuts(300, 1))
     assert figures["Steps"] == str(len(padded))
     assert figures["Target padding"] == f"{1 - audio / sum(padded):.1%}"
-    assert report(*paths, "--max-duration", 40) == report(
-        *paths, "--max-duration", 40, "--max-target-duration", 40
-    )
+    assert report(*paths, "--max-duration", 40) == report(*paths, "--max-duration", 40, "--max-target-duration", 40)
 
 
 @pytest.mark.parametrize(
@@ -85,11 +83,7 @@ def test_exit_status(cuts, arguments, status, message):
         ("bad.jsonl", "{", "line 1"),
         ("empty.jsonl", "", "there are no cuts"),
         ("notes.txt", "hello", "not a cut manifest"),
-        (
-            "recordings.json",
-            f"[{make_cut('a', 1).recording.to_dict()}]".replace("'", '"'),
-            "not a cut manifest",
-        ),
+        ("recordings.json", f"[{make_cut('a', 1).recording.to_dict()}]".replace("'", '"'), "not a cut manifest"),
     ],
 )
 def test_unusable_data(name, text, message, tmp_path):

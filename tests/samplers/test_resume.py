@@ -111,9 +111,7 @@ def test_keep_limits_regroups_the_rest_and_holds_for_later_epochs(make):
 def test_state_stays_small_however_often_the_limits_change():
     cuts = CutSet.from_cuts(dummy_cut(i).with_custom("num_tokens", 1) for i in range(200))
     names = [
-        f"max_{side}_{unit}"
-        for side in ("source", "target")
-        for unit in ("duration", "frames", "samples", "tokens")
+        f"max_{side}_{unit}" for side in ("source", "target") for unit in ("duration", "frames", "samples", "tokens")
     ]
     seen, state = [], None
     for change in range(40):
@@ -130,9 +128,7 @@ def test_state_stays_small_however_often_the_limits_change():
 
 def test_eight_ranks_saved_at_step_886_of_984():
     cuts = make_cuts([1] * (984 * 8))
-    samplers = [
-        SingleCutSampler(cuts, max_cuts=1, shuffle=True, world_size=8, rank=rank) for rank in range(8)
-    ]
+    samplers = [SingleCutSampler(cuts, max_cuts=1, shuffle=True, world_size=8, rank=rank) for rank in range(8)]
     state = state_after(samplers[0], 886)
     for sampler in samplers:
         sampler.load_state_dict(state)
@@ -152,9 +148,7 @@ def test_resuming_builds_only_the_next_batchs_cuts(share, tmp_path, monkeypatch)
     state = state_after(sampler, int(share * len(sampler)))
     expected = next(sampler)
     built, parse_cut = [], lhotse_samplers.index.parse_cut
-    monkeypatch.setattr(
-        lhotse_samplers.index, "parse_cut", lambda line: built.append(line) or parse_cut(line)
-    )
+    monkeypatch.setattr(lhotse_samplers.index, "parse_cut", lambda line: built.append(line) or parse_cut(line))
     resumed.load_state_dict(state)
     assert next(resumed) == expected
     assert len(built) == len(expected)
@@ -164,10 +158,7 @@ def test_resuming_builds_only_the_next_batchs_cuts(share, tmp_path, monkeypatch)
     ("change", "indexed_message"),
     [
         (lambda cuts: cuts[1:], r"number of cuts \(saved: 30, now: 29\)"),
-        (
-            lambda cuts: [make_cut("other", cuts[0].duration), *cuts[1:]],
-            r"differ in ids or their order \([^)]*\)\.",
-        ),
+        (lambda cuts: [make_cut("other", cuts[0].duration), *cuts[1:]], r"differ in ids or their order \([^)]*\)\."),
         (lambda cuts: [make_cut("c0", 0.25), *cuts[1:]], r"differ in durations or other lengths \([^)]*\)\."),
     ],
 )

@@ -7,9 +7,7 @@ from lhotse import CutSet
 from lhotse_samplers import SingleCutSampler
 from tests.samplers.kit import anything, flat, make_cuts, most, present, random_cuts, run
 
-pytestmark = pytest.mark.filterwarnings(
-    "ignore:Found cut with", "ignore:create_index", "ignore:A lambda was passed"
-)
+pytestmark = pytest.mark.filterwarnings("ignore:Found cut with", "ignore:create_index", "ignore:A lambda was passed")
 
 
 @pytest.fixture
@@ -91,9 +89,7 @@ def test_a_duplicate_is_found_across_windows():
 
 
 def test_an_endless_stream_of_lone_cuts_is_not_held_back_for_ever():
-    sampler = SingleCutSampler(
-        make_cuts([1, 1, 1]).repeat(preserve_id=True), max_cuts=1, world_size=2, rank=1
-    )
+    sampler = SingleCutSampler(make_cuts([1, 1, 1]).repeat(preserve_id=True), max_cuts=1, world_size=2, rank=1)
     assert run(sampler, 2) == [["c1"], ["c0"]]
 
 

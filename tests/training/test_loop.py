@@ -30,9 +30,7 @@ def test_the_loss_falls_and_every_cut_comes_once_an_epoch(cuts, tmp_path):
     assert validation[24] < validation[10]
 
 
-@pytest.mark.parametrize(
-    ("stop", "workers", "streamed"), [(1, 0, False), (3, 0, False), (4, 2, False), (3, 0, True)]
-)
+@pytest.mark.parametrize(("stop", "workers", "streamed"), [(1, 0, False), (3, 0, False), (4, 2, False), (3, 0, True)])
 def test_a_resumed_run_ends_with_the_same_weights(cuts, tmp_path, stop, workers, streamed):
     if streamed:
         cuts.to_file(tmp_path / "cuts.jsonl")

@@ -27,12 +27,7 @@ class Agreement:
         self._part, self._ledger = part, ledger
         self._ratios = {
             name: Distribution(2)
-            for name in (
-                "characters_per_token",
-                "aligned_to_written",
-                "last_word_to_audio",
-                "frames_to_audio",
-            )
+            for name in ("characters_per_token", "aligned_to_written", "last_word_to_audio", "frames_to_audio")
         }
 
     def add(self, place: Place, clip: Clip) -> None:

@@ -66,9 +66,7 @@ class Alignments:
             elif index and gap > 1e-3:
                 self._gaps.add(gap)
                 if gap > _LONG_GAP_SECONDS:
-                    self._ledger.flag(
-                        Check.LONG_GAP, place, self._name, f"{gap:.1f} s before {_describe(word)}"
-                    )
+                    self._ledger.flag(Check.LONG_GAP, place, self._name, f"{gap:.1f} s before {_describe(word)}")
             covered += max(0, min(word.end, seconds) - max(word.start, reached, 0))
             reached = max(reached, word.end)
         if seconds < math.inf:

@@ -138,9 +138,7 @@ class Codes:
                 if offset:
                     self._ledger.flag(Check.STORED_OFFSETS, place, self._name)
                 continue
-            self._ledger.vote(
-                Check.MIXED_OFFSETS, place, self._name, "offset tokens" if offset else "raw codes"
-            )
+            self._ledger.vote(Check.MIXED_OFFSETS, place, self._name, "offset tokens" if offset else "raw codes")
             if not offset:
                 self._ledger.flag(Check.RAW_CODES, place, self._name)
 

@@ -30,9 +30,7 @@ class Presence:
             self._present[name].add(place.row)
         for name, field in clip.fields.items():
             self._usable[name] += 1
-            self._bytes[name] += field.values.size * (
-                2 if field.dtype == "bfloat16" else field.values.itemsize
-            )
+            self._bytes[name] += field.values.size * (2 if field.dtype == "bfloat16" else field.values.itemsize)
             if field.info.get("untrained"):
                 self._ledger.flag(Check.UNTRAINED_WEIGHTS, place, name, str(field.info.get("model") or ""))
         has_tokens = clip.text_tokens is not None
@@ -52,20 +50,13 @@ class Presence:
             if kind:
                 self._ledger.flag_rows(Check.MISSING_FIELD, self._present[name].gaps(self.rows), name)
         if not any(self._kinds.values()):  # Only a question's embeddings can be made during training.
-            lacking = (
-                self._with_audio.gaps(self.rows) if side_of(self._part.name) == "source" else [self.rows]
-            )
+            lacking = self._with_audio.gaps(self.rows) if side_of(self._part.name) == "source" else [self.rows]
             self._ledger.flag_rows(Check.NO_FIELDS, lacking)
         if self._with_text:
             self._ledger.flag_rows(Check.MISSING_TEXT, self._with_text.gaps(self.rows), self._part.text_name)
 
         arrays = {
-            name: {
-                "kind": kind,
-                "required": bool(kind),
-                "usable": self._usable[name],
-                "bytes": self._bytes[name],
-            }
+            name: {"kind": kind, "required": bool(kind), "usable": self._usable[name], "bytes": self._bytes[name]}
             for name, kind in self._kinds.items()
         }
         optional = {self._part.text_name: "text", "text_tokens": "tokens", self._part.words_name: "words"}

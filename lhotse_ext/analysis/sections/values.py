@@ -65,9 +65,7 @@ class Values:
             "dtypes": dict(self._dtypes.most_common()),
             "widths": {str(width): count for width, count in self._widths.most_common()},
             "frames": self._frames.summary(),
-            "values": {"mean": mean, "std": std, "min": self._least, "max": self._most}
-            if self._count
-            else None,
+            "values": {"mean": mean, "std": std, "min": self._least, "max": self._most} if self._count else None,
             **self._faulty,
         }
 

@@ -35,9 +35,7 @@ class BatchedEncoder:
 
     def _encode_in_batches(self, pieces: list[np.ndarray]) -> list[Levels]:
         lengths = [len(piece) for piece in pieces]
-        return in_batches(
-            lengths, self._batch_samples, lambda batch: self._forward([pieces[i] for i in batch])
-        )
+        return in_batches(lengths, self._batch_samples, lambda batch: self._forward([pieces[i] for i in batch]))
 
     def _forward(self, pieces: list[np.ndarray]) -> list[Levels]:
         model = self._model
@@ -55,12 +53,9 @@ class BatchedEncoder:
                 for layer in module.block if isinstance(module, EncoderBlock) else [module]:
                     x = layer(x)
                     if min(lengths) < longest:
-                        x.masked_fill_(
-                            torch.arange(0, longest, longest // x.shape[2], device=device) >= ends, 0
-                        )
+                        x.masked_fill_(torch.arange(0, longest, longest // x.shape[2], device=device) >= ends, 0)
             overflowed = ~x.isfinite().flatten(1).all(dim=1, keepdim=True)
             levels = [codes.masked_fill(overflowed, -1).cpu().numpy() for codes in model.quantizer(x)[1]]
         return [
-            [codes[row, : codes.shape[1] * length // longest] for codes in levels]
-            for row, length in enumerate(lengths)
+            [codes[row, : codes.shape[1] * length // longest] for codes in levels] for row, length in enumerate(lengths)
         ]

@@ -58,9 +58,7 @@ class FusedEncoder:
         # Each thread gets its share even of one long clip. Pieces under 2 s would be mostly context.
         rate = self._model.sampling_rate
         share = -(-sum(map(len, clips)) // torch.get_num_threads())
-        return encode_in_pieces(
-            self._model, clips, min(max(share, 2 * rate), 30 * rate), self._encode_in_threads
-        )
+        return encode_in_pieces(self._model, clips, min(max(share, 2 * rate), 30 * rate), self._encode_in_threads)
 
     def _encode_in_threads(self, pieces: list[np.ndarray]) -> list[Levels]:
         pool = ThreadPoolExecutor(torch.get_num_threads())

@@ -181,9 +181,7 @@ def residual_unit(
         size = min(_TILE, count - top)
         for t in range(ready, top + size + context):
             for c in range(0, channels, LANES):
-                value = _snake(
-                    load(x, t * channels + c), load(first_snake, c), load(first_snake, channels + c)
-                )
+                value = _snake(load(x, t * channels + c), load(first_snake, c), load(first_snake, channels + c))
                 store(ring, (t & (_RING - 1)) * channels + c, value)
         ready = top + size + context
 
@@ -197,11 +195,7 @@ def residual_unit(
         for t in range(size):
             for c in range(0, channels, LANES):
                 at = t * channels + c
-                store(
-                    hidden,
-                    at,
-                    _snake(load(hidden, at), load(second_snake, c), load(second_snake, channels + c)),
-                )
+                store(hidden, at, _snake(load(hidden, at), load(second_snake, c), load(second_snake, channels + c)))
 
         for c in range(0, channels, LANES):
             panel = weights[c // LANES]
@@ -256,9 +250,7 @@ def quantize(
         for c in range(0, channels, LANES):
             total = load(out_bias, c)
             for d in range(dim):
-                total = multiply_add(
-                    broadcast(outputs, best * dim + d), load(out_weights, d * channels + c), total
-                )
+                total = multiply_add(broadcast(outputs, best * dim + d), load(out_weights, d * channels + c), total)
             for t in range(i * stride, (i + 1) * stride):
                 at = t * channels + c
                 store(residual, at, multiply_add(total, constant(-1), load(residual, at)))

@@ -14,10 +14,7 @@ Levels = list[np.ndarray]
 
 
 def encode_in_pieces(
-    model: SNAC,
-    clips: Sequence[np.ndarray],
-    piece_samples: int,
-    encode: Callable[[list[np.ndarray]], list[Levels]],
+    model: SNAC, clips: Sequence[np.ndarray], piece_samples: int, encode: Callable[[list[np.ndarray]], list[Levels]]
 ) -> list[Levels]:
     """Split the clips that are longer than ``piece_samples``, ``encode`` all the pieces, and join the codes."""
     size, context = padded_length(model, piece_samples), _context(model)
@@ -32,9 +29,7 @@ def encode_in_pieces(
 
     def without_context(levels: Levels, start: int) -> Levels:
         skip = min(start, context)
-        return [
-            codes[skip // step : (skip + size) // step] for codes, step in zip(levels, steps, strict=True)
-        ]
+        return [codes[skip // step : (skip + size) // step] for codes, step in zip(levels, steps, strict=True)]
 
     by_clip = [[without_context(next(encoded), start) for start in clip_starts] for clip_starts in starts]
     return [[np.concatenate(level) for level in zip(*parts, strict=True)] for parts in by_clip]

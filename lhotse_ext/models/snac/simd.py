@@ -61,9 +61,7 @@ def _repeat(builder: Any, scalar: Any) -> Any:
 
 def _call(builder: Any, name: str, arguments: Any) -> Any:
     signature = ir.FunctionType(_IR_VECTOR, [_IR_VECTOR] * len(arguments))
-    function = numba.core.cgutils.get_or_insert_function(
-        builder.module, signature, f"llvm.{name}.v{LANES}f32"
-    )
+    function = numba.core.cgutils.get_or_insert_function(builder.module, signature, f"llvm.{name}.v{LANES}f32")
     return builder.call(function, arguments)
 
 

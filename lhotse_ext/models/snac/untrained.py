@@ -38,11 +38,7 @@ _MUSIC: dict[str, Any] = _SPEECH | {
     "vq_strides": [8, 4, 2, 1],
 }
 #: The configuration of each released model, by sampling rate.
-ARCHITECTURES = {
-    24000: _SPEECH,
-    32000: _MUSIC | {"sampling_rate": 32000},
-    44100: _MUSIC | {"sampling_rate": 44100},
-}
+ARCHITECTURES = {24000: _SPEECH, 32000: _MUSIC | {"sampling_rate": 32000}, 44100: _MUSIC | {"sampling_rate": 44100}}
 
 
 def write_untrained_checkpoint(

@@ -71,21 +71,13 @@ class WhisperAttention:
                 x = x + block.attn(block.attn_ln(x), mask=self._decoder.mask)[0]
                 attention = block.cross_attn
                 query, key, value = (
-                    each[0]
-                    .unflatten(1, (attention.n_head, -1))
-                    .transpose(0, 1)  # (heads, length, head width)
-                    for each in (
-                        attention.query(block.cross_attn_ln(x)),
-                        attention.key(audio),
-                        attention.value(audio),
-                    )
+                    each[0].unflatten(1, (attention.n_head, -1)).transpose(0, 1)  # (heads, length, head width)
+                    for each in (attention.query(block.cross_attn_ln(x)), attention.key(audio), attention.value(audio))
                 )
                 scores = query @ key.mT / query.shape[-1] ** 0.5
                 x = x + attention.out((scores.softmax(-1) @ value).transpose(0, 1).flatten(1))
                 x = x + block.mlp(block.mlp_ln(x))
-                best = _most_concentrated(
-                    torch.cat([best, scores[:, len(prompt) - 1 :, :frames].softmax(-1)])
-                )
+                best = _most_concentrated(torch.cat([best, scores[:, len(prompt) - 1 :, :frames].softmax(-1)]))
             return best.mean(0).cpu().numpy()
 
     def _prompt(self, audio: torch.Tensor, language: str | None) -> list[int]:

@@ -22,13 +22,7 @@ _OPENAI_SIZES = {
     "decoder": ("n_vocab", "n_text_ctx", "n_text_state", "n_text_head", "n_text_layer"),
 }
 _HUB_SIZES = {
-    "encoder": (
-        "num_mel_bins",
-        "max_source_positions",
-        "d_model",
-        "encoder_attention_heads",
-        "encoder_layers",
-    ),
+    "encoder": ("num_mel_bins", "max_source_positions", "d_model", "encoder_attention_heads", "encoder_layers"),
     "decoder": ("vocab_size", "max_target_positions", "d_model", "decoder_attention_heads", "decoder_layers"),
 }
 _HUB_NAMES = {
@@ -67,9 +61,7 @@ def load_decoder(name: str) -> TextDecoder:
         decoder = TextDecoder(1, length, width, heads, n_layer=0)
     with torch.device("meta"):
         decoder.token_embedding = torch.nn.Embedding.from_pretrained(torch.empty(vocabulary, width))
-        decoder.blocks.extend(
-            ResidualAttentionBlock(width, heads, cross_attention=True) for _ in range(depth)
-        )
+        decoder.blocks.extend(ResidualAttentionBlock(width, heads, cross_attention=True) for _ in range(depth))
     return _fill(decoder, weights, name)
 
 
@@ -95,9 +87,7 @@ def _read_openai(path: Path, half: str) -> tuple[list[int], dict[str, torch.Tens
         sizes = [checkpoint["dims"][key] for key in _OPENAI_SIZES[half]]
         weights = checkpoint["model_state_dict"]
     except KeyError as error:
-        raise ConfigError(
-            f"{path} is not an openai-whisper checkpoint: it lacks {error}. {_REMEDY}"
-        ) from error
+        raise ConfigError(f"{path} is not an openai-whisper checkpoint: it lacks {error}. {_REMEDY}") from error
     prefix = f"{half}."
     return sizes, {key.removeprefix(prefix): weights[key] for key in weights if key.startswith(prefix)}
 
