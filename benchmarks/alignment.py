@@ -1,6 +1,6 @@
 """How close word boundaries come to the truth, on spoken digits joined with gaps of known length.
 
-    python benchmarks/alignment.py DIGITS_FOLDER
+    python -m benchmarks.alignment DIGITS_FOLDER
 
 DIGITS_FOLDER holds ``<digit>_<speaker>_<take>.wav`` files of the Free Spoken Digit Dataset.
 """

@@ -1,6 +1,6 @@
 """``analyze``: its SNAC section against a per-token Python loop, and its peak memory at ten times the data.
 
-python benchmarks/analysis.py
+python -m benchmarks.analysis
 """
 
 import argparse

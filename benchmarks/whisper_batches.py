@@ -1,6 +1,6 @@
 """WhisperFinetuningDataset against calling WhisperProcessor for each item, on one core.
 
-    python benchmarks/whisper_batches.py
+    python -m benchmarks.whisper_batches
 
 Both sides make the same batches of 16 clips of speech. "From files" includes reading 16 kHz WAV files.
 """
