@@ -4,6 +4,7 @@ import os
 import random
 import signal
 import time
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -23,6 +24,13 @@ def done(folder):
 def exit_code(process):
     process.join(120)
     return process.exitcode
+
+
+def has_ended(pid):
+    try:
+        return not Path("/proc", pid, "cmdline").read_bytes()  # A zombie's is empty.
+    except (FileNotFoundError, ProcessLookupError):
+        return True
 
 
 def wait_for(condition):
@@ -68,8 +76,7 @@ def test_a_stopped_job_keeps_what_is_done_and_leaves_no_process(
     os.kill(process.pid, stop)
     assert exit_code(process) == (-stop if stop == signal.SIGKILL else 128 + stop)
     for load in tmp_path.glob("load-*"):
-        status = Path("/proc", load.name.split("-")[1], "cmdline")
-        wait_for(lambda status=status: not status.exists() or not status.read_bytes())
+        wait_for(partial(has_ended, load.name.split("-")[1]))
     assert done(tmp_path / "out") >= (2 if num_jobs == 1 else 1)
     assert contents(extract(cuts, extractors, tmp_path / "out")) == clean
 
