@@ -13,6 +13,7 @@ from lhotse_ext.analysis.clips import Dataset
 from lhotse_ext.analysis.findings import Finding
 from lhotse_ext.analysis.ledger import Ledger
 from lhotse_ext.analysis.pt_items import ids_of
+from lhotse_ext.corpora.writing import manifest_path
 from lhotse_ext.errors import ConfigError
 from lhotse_ext.files import replacing, write_jsonl
 
@@ -29,8 +30,7 @@ def output_paths(dataset: Dataset, output: Path) -> dict[str, Path]:
     elif output.suffix == ".pt" or (is_manifest and len(dataset.contents) > 1):
         raise ConfigError(f"Give a folder for the clean manifests, not {output}.")
     else:
-        names = {part: f"cuts_{part}.jsonl.gz" if part else "cuts.jsonl.gz" for part in dataset.contents}
-        paths = {part: output if is_manifest else output / name for part, name in names.items()}
+        paths = {part: output if is_manifest else manifest_path(output, part) for part in dataset.contents}
     for path in paths.values():
         if path.exists():
             raise ConfigError(f"{path} exists already. Delete it, or choose another place for the clean copy.")

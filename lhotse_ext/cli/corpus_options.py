@@ -7,6 +7,7 @@ from typing import Any
 
 import click
 
+from lhotse_ext.corpora import CorpusOptions
 from lhotse_ext.errors import Rejection, describe_rejections
 
 _DELIMITER_NAMES = {"tab": "\t", "\\t": "\t", "pipe": "|", "comma": ",", "semicolon": ";"}
@@ -52,8 +53,6 @@ def corpus_options(command: Callable[..., Any]) -> Callable[..., Any]:
     @click.option("--quoting/--no-quoting", default=None, help="Whether double quotes enclose fields, as in CSV.")
     @functools.wraps(command)
     def with_options(*args: Any, **kwargs: Any) -> Any:
-        from lhotse_ext.corpora import CorpusOptions
-
         names = ("columns", "audio_dir", "encoding", "delimiter", "header", "quoting")
         options = CorpusOptions(**{name: kwargs.pop(name) for name in names})
         return command(*args, options=options, **kwargs)

@@ -5,12 +5,13 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import click
 
-if TYPE_CHECKING:
-    from lhotse_samplers.summary import Summary
+from lhotse_ext.corpora.writing import manifest_path
+from lhotse_samplers import CutPairsSampler, SingleCutSampler
+from lhotse_samplers.summary import Summary, summarize
 
 _MANIFEST = click.Path(exists=True, path_type=Path)
 _COUNT: click.ParamType = click.IntRange(min=1)
@@ -61,11 +62,7 @@ def plan(cuts: Path, target_cuts: Path | None, epoch: int, **options: Any) -> No
     joined by id: the limits are then the source's, and --max-target-* are the target's.
     """
     _check_call(options, paired=target_cuts is not None)
-
-    from lhotse_samplers import CutPairsSampler, SingleCutSampler
-    from lhotse_samplers.summary import summarize
-
-    paths = [path / "cuts.jsonl.gz" if path.is_dir() else path for path in (cuts, target_cuts) if path]
+    paths = [manifest_path(path, "") if path.is_dir() else path for path in (cuts, target_cuts) if path]
     if target_cuts:
         options["max_target_duration"] = options["max_target_duration"] or options["max_duration"]
         options.update({f"max_source_{unit}": options.pop(f"max_{unit}") for unit in _UNITS})

@@ -1,23 +1,19 @@
 """``lhotse-ext prepare``."""
 
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import click
+from lhotse import CutSet
 
 from lhotse_ext.cli.corpus_options import corpus_options, print_rejections
-
-if TYPE_CHECKING:
-    from lhotse import CutSet
-
-    from lhotse_ext.corpora import CorpusOptions
+from lhotse_ext.corpora import CorpusOptions, writing
 
 
 @click.command()
 @click.argument("corpus", type=click.Path(exists=True, path_type=Path))
 @click.argument("output_dir", type=click.Path(file_okay=False, path_type=Path))
 @corpus_options
-def prepare(corpus: Path, output_dir: Path, options: "CorpusOptions") -> None:
+def prepare(corpus: Path, output_dir: Path, options: CorpusOptions) -> None:
     """Turn a corpus into Lhotse cut manifests.
 
     CORPUS is a folder or a table: LJSpeech, Common Voice, a delimited or JSON Lines table of clips or of
@@ -26,15 +22,13 @@ def prepare(corpus: Path, output_dir: Path, options: "CorpusOptions") -> None:
 
     OUTPUT_DIR gets cuts.jsonl.gz, or cuts_<part>.jsonl.gz for each part, and rejected.jsonl.
     """
-    from lhotse_ext.corpora import writing
-
     result = writing.prepare(corpus, output_dir, options=options)
     for part, cuts in result.parts.items():
         click.echo(f"{writing.manifest_path(output_dir, part)}: {_describe(cuts)}")
     print_rejections(result.rejected, output_dir / "rejected.jsonl")
 
 
-def _describe(cuts: "CutSet") -> str:
+def _describe(cuts: CutSet) -> str:
     """The size of a part, and its first cut so that a wrong column shows at a glance."""
     count, seconds, speakers, example = 0, 0.0, set(), ""
     for cut in cuts:

@@ -26,8 +26,7 @@ from lhotse_ext.models.snac.simd import (
 TAPS = 7
 _ROWS = 6  # Output rows whose sums are held in registers together.
 _TILE = 48  # Rows that pass through a residual unit together, without leaving the cache.
-_RING = 128  # A power of two that holds a tile and the context of the widest dilation.
-MAX_DILATION = (_RING - _TILE) // (TAPS - 1)
+_RING = 128  # A power of two that holds a tile and the context of SNAC's widest dilation, 9.
 _BLOCK_ROWS, _BLOCK_DEPTH = 48, 384  # The part of a convolution's input kept in the second-level cache.
 
 # sin(pi r) / r as a polynomial in r^2: a minimax fit on |r| <= 0.5 with relative error 6e-9.
