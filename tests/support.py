@@ -1,9 +1,11 @@
 """Speech, small models and comparisons that many tests share."""
 
+from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
 
 import numpy as np
+import pytest
 import soundfile
 import soxr
 import torch
@@ -12,6 +14,17 @@ from lhotse import CutSet, Recording, SupervisionSegment
 import lhotse_ext
 
 DEMO_CORPUS = Path(lhotse_ext.__file__).parent / "demo_corpus"
+CUDA = pytest.param("cuda", marks=pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU"))
+
+
+@contextmanager
+def torch_threads(count):
+    before = torch.get_num_threads()
+    torch.set_num_threads(count)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)
 
 
 @cache

@@ -79,6 +79,7 @@ def open_job(folder: Path, fields: Mapping[str, Provenance], parts: Collection[s
 
 def differences(old: Provenance, new: Provenance) -> str:
     """In words, what would make the two give different arrays; empty if nothing."""
+    old, new = ({"precision": "float32"} | each for each in (old, new))
     changed = [key for key in {**_decisive(old), **_decisive(new)} if old.get(key) != new.get(key)]
     return "; ".join(
         f"the weights were {old['weights']} ({old['model']}) and are now {new['weights']} ({new['model']})"

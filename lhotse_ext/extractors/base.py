@@ -6,7 +6,7 @@ import threading
 from abc import abstractmethod
 from collections.abc import Mapping, Sequence
 from itertools import count
-from typing import Any, TypeVar
+from typing import Any, Literal, TypeVar, get_args
 
 import numpy as np
 import torch
@@ -23,6 +23,8 @@ from lhotse_ext.models.devices import choose_device
 
 _Config = TypeVar("_Config", bound="ModelConfig")
 _LOADING = threading.Lock()
+
+Precision = Literal["float32", "float16", "bfloat16"]
 
 
 @dataclasses.dataclass
@@ -92,7 +94,9 @@ class ModelExtractor(FeatureExtractor):
     def provenance(self) -> dict[str, Any]:
         """Everything that decides the output: the settings, and a hash of the weights."""
         model = {"extractor": self.name, "model": self.config.model, "weights": self._model.weights}
-        return {**model, "frame_shift": self.frame_shift, **self._settings()}
+        precision = getattr(self.config, "precision", "float32")
+        lowered = {} if precision == "float32" else {"precision": precision}  # Stored data without it is float32.
+        return {**model, "frame_shift": self.frame_shift, **self._settings(), **lowered}
 
     def encode(self, samples: Any, sampling_rate: int) -> np.ndarray:
         """Every frame of one clip, as ``(frames, feature_dim)``.
@@ -176,6 +180,11 @@ class ModelExtractor(FeatureExtractor):
             short = (lengths[-1] - 1) * self._model.frame_length + 1 - len(samples)
             resampled.append(np.pad(samples, (0, short)) if short > 0 else samples)
         return [array[:length] for array, length in zip(self._encode(resampled, stored), lengths, strict=True)]
+
+
+def check_precision(precision: object) -> None:
+    if not isinstance(precision, str) or precision not in get_args(Precision):
+        raise ConfigError(f'precision must be "float32", "float16" or "bfloat16", not {precision!r}.')
 
 
 def _whole_sample_shift(frame_shift: float, sampling_rate: int) -> float:

@@ -9,7 +9,7 @@ from lhotse.utils import compute_num_samples
 
 from lhotse_ext.audio import resample
 from lhotse_ext.errors import DataError
-from lhotse_ext.extractors.base import ModelConfig, ModelExtractor
+from lhotse_ext.extractors.base import ModelConfig, ModelExtractor, Precision, check_precision
 
 
 @dataclass
@@ -17,9 +17,15 @@ class SnacExtractorConfig(ModelConfig):
     """
     :param model: a hub name, or a folder with ``config.json`` and ``pytorch_model.bin``.
     :param device: ``"auto"`` (CUDA if there is one), ``"cpu"``, ``"cuda"`` or ``"cuda:N"``.
+    :param precision: what the encoder's convolutions compute in. Half precision is meant for GPUs, and changes codes.
     """
 
     model: str = "hubertsiuzdak/snac_24khz"
+    precision: Precision = "float32"
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_precision(self.precision)
 
 
 @register_extractor
@@ -54,7 +60,7 @@ class SnacExtractor(ModelExtractor):
     def _load(self) -> Any:
         from lhotse_ext.models.snac.codec import SnacCodec
 
-        return SnacCodec(self.config.model, self.device)
+        return SnacCodec(self.config.model, self.device, self.config.precision)
 
     def _settings(self) -> dict[str, Any]:
         return {"codebook_size": self._model.model.codebook_size, "untrained": self._model.untrained}

@@ -7,7 +7,7 @@ import numpy as np
 from lhotse.features.base import register_extractor
 
 from lhotse_ext.errors import ConfigError
-from lhotse_ext.extractors.base import ModelConfig, ModelExtractor
+from lhotse_ext.extractors.base import ModelConfig, ModelExtractor, Precision, check_precision
 
 
 @dataclass
@@ -17,18 +17,21 @@ class WhisperExtractorConfig(ModelConfig):
     :param device: ``"auto"`` (CUDA if there is one), ``"cpu"``, ``"cuda"`` or ``"cuda:N"``.
     :param layer: an index into transformers' ``hidden_states``: 0 is the first layer's input, ``n`` the output
         of layer ``n``, and -1 the encoder's output, after the final layer norm.
-    :param dtype: what is written to disk. The model always computes in float32.
+    :param dtype: what is written to disk.
     :param window: ``"full"`` pads every clip to 30 s, as Whisper was trained, and gives the reference's values.
         ``"fit"`` pads by 2 s only: several times faster on short clips, but the values drift.
+    :param precision: what the layers' matrix products compute in. Half precision is meant for GPUs, and moves values.
     """
 
     model: str = "openai/whisper-large-v3"
     layer: int = -1
     dtype: Literal["float16", "float32"] = "float16"
     window: Literal["full", "fit"] = "full"
+    precision: Precision = "float32"
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        check_precision(self.precision)
         if self.window not in ("full", "fit"):
             raise ConfigError(f'window must be "full" or "fit", not {self.window!r}.')
         if not isinstance(self.dtype, str) or self.dtype not in ("float16", "float32"):
@@ -54,7 +57,8 @@ class WhisperExtractor(ModelExtractor):
     def _load(self) -> Any:
         from lhotse_ext.models.whisper.encoder import WhisperEncoder
 
-        return WhisperEncoder(self.config.model, self.device, self.config.layer, fit=self.config.window == "fit")
+        config = self.config
+        return WhisperEncoder(config.model, self.device, config.layer, config.window == "fit", config.precision)
 
     def _settings(self) -> dict[str, Any]:
         return {"layer": self._model.layer, "dtype": self.config.dtype, "window": self.config.window}

@@ -1,8 +1,9 @@
-"""Choosing a device, and running batches on it in full precision."""
+"""Choosing a device, and running batches on it in a known precision."""
 
 import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from operator import attrgetter
 from typing import TypeVar
 
 import torch
@@ -35,19 +36,23 @@ def choose_device(name: str) -> torch.device:
 
 @contextmanager
 def exact_inference(device: torch.device) -> Iterator[None]:
-    """Float32 without gradients, whatever autocast or TensorFloat-32 setting surrounds the call.
+    """Float32 without gradients, whatever autocast or reduced-precision setting surrounds the call.
 
-    cuDNN's convolutions keep only 10 bits of mantissa by default, which is enough to change codes.
+    cuDNN's convolutions keep only 10 bits of mantissa by default, which is enough to change codes. After
+    ``torch.set_float32_matmul_precision("medium")``, some CPUs keep 7.
     """
-    with torch.no_grad(), torch.autocast(device.type, enabled=False):
-        if device.type == "cuda":
-            with _without_tensor_float:
-                yield
-        else:
-            yield
+    with torch.no_grad(), torch.autocast(device.type, enabled=False), _full_mantissa:
+        yield
 
 
-class _WithoutTensorFloat:
+def in_precision(device: torch.device, precision: str) -> AbstractContextManager[object]:
+    """Inside :func:`exact_inference`: run matrix products and convolutions in ``precision``, such as ``"float16"``."""
+    if precision == "float32":
+        return nullcontext()
+    return torch.autocast(device.type, getattr(torch, precision))
+
+
+class _FullMantissa:
     """The setting belongs to the process, so the first thread in changes it and the last one out restores it."""
 
     def __init__(self) -> None:
@@ -59,7 +64,8 @@ class _WithoutTensorFloat:
         matmul, cudnn = torch.backends.cuda.matmul, torch.backends.cudnn
         settings: list[tuple[object, str, object]] = [(owner, "allow_tf32", False) for owner in (matmul, cudnn)]
         if hasattr(cudnn, "conv"):  # From torch 2.9, reading the older flags can raise once these were set.
-            settings = [(owner, "fp32_precision", "ieee") for owner in (matmul, cudnn.conv)]
+            on_cpu = attrgetter("matmul", "conv")(torch.backends.mkldnn)
+            settings = [(owner, "fp32_precision", "ieee") for owner in (matmul, cudnn.conv, *on_cpu)]
         with self._lock:
             if not self._users:
                 for owner, flag, off in settings:
@@ -74,24 +80,32 @@ class _WithoutTensorFloat:
                 self._restore.close()
 
 
-_without_tensor_float = _WithoutTensorFloat()
+_full_mantissa = _FullMantissa()
 
 
 def in_batches(lengths: Sequence[int], limit: int, run: Callable[[list[int]], Iterable[_Result]]) -> list[_Result]:
     """Each item's result, from calls of ``run`` on the indices of items of similar length.
+
+    A call's results are read only after the next call. If ``run`` just queues the work and waits for it lazily, a
+    GPU so has the next batch to compute while the host collects the last.
 
     :param limit: bounds a batch's count times its longest, unless it holds one item. It is halved whenever the
         device runs out of memory.
     """
     waiting = sorted(range(len(lengths)), key=lambda i: -lengths[i])
     results: dict[int, _Result] = {}
+    unread: Iterable[tuple[int, _Result]] = ()
     while waiting:
         batch = waiting[: max(1, limit // lengths[waiting[0]])]
         try:
-            results.update(zip(batch, run(batch), strict=True))
-            del waiting[: len(batch)]
+            started = zip(batch, run(batch), strict=True)
         except torch.cuda.OutOfMemoryError:
             if len(batch) == 1:
                 raise
             limit = len(batch) // 2 * lengths[batch[0]]
+            continue
+        results.update(unread)
+        unread = started
+        del waiting[: len(batch)]
+    results.update(unread)
     return [results[i] for i in range(len(lengths))]

@@ -46,6 +46,7 @@ FAULTS = [
     ("error", "untrained_weights", info("snac", untrained=True)),
     ("error", "mixed_models", info("snac", weights="other")),
     ("error", "mixed_models", info("whisper", layer=2)),
+    ("error", "mixed_models", info("whisper", precision="bfloat16")),
     ("error", "newer_format", info("snac", format=99)),
     ("error", "bad_word_times", times(lambda start: start - 10)),
     ("error", "wrong_frame_rate", times(lambda start: 10 + (start - 10) * 6.4)),

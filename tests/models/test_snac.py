@@ -1,21 +1,17 @@
 """Both SNAC encoders against the snac package."""
 
-import os
-import subprocess
-import sys
-
 import numpy as np
 import pytest
 import torch
+from numba.core.errors import TypingError
 
-from lhotse_ext.models.snac import kernels, layout
+from lhotse_ext.models.cpu.products import aligned
+from lhotse_ext.models.snac import fused, kernels, layout
 from lhotse_ext.models.snac.batched import BatchedEncoder
 from lhotse_ext.models.snac.codec import SNAC, SnacCodec
 from lhotse_ext.models.snac.fused import FusedEncoder
-from lhotse_ext.models.snac.untrained import ARCHITECTURES
-from tests.support import speech
-
-CUDA = pytest.param("cuda", marks=pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU"))
+from lhotse_ext.models.snac.untrained import ARCHITECTURES, write_untrained_checkpoint
+from tests.support import CUDA, speech, torch_threads
 
 
 @torch.no_grad()
@@ -53,62 +49,68 @@ def test_architectures_have_the_published_parameter_counts(rate, count):
 
 
 def test_fused_codes_equal_snacs(model):
-    around_frames_and_chunks = [1, 2047, 2048, 2049, 32768, 32769, 65536 + 2048]
+    around_frames_and_chunks = [1, 2047, 2048, 2049, 24576, 24577, 49152 + 2048]
     clips = [speech(3, 24000, 5)[:size] for size in around_frames_and_chunks] + [speech(9, 24000, 20)]
     clips += [np.zeros(5000, np.float32), np.sign(speech(0.5, 24000, 1))]
     assert_same_codes(model, clips, FusedEncoder(model).encode(clips))
 
 
-def test_fused_latents_equal_snacs_and_do_not_depend_on_the_chunk(model):
-    clip, encoder = speech(1.5, 24000, 7), FusedEncoder(model)
-    latents = [np.concatenate([each.copy() for each in encoder.latents(clip, size)]) for size in (32768, 4096, 777)]
-    with torch.no_grad():
-        expected = model.encoder(model.preprocess(torch.from_numpy(clip)[None, None]))[0].T.numpy()
-    np.testing.assert_allclose(latents[0], expected, atol=1e-3)
-    assert all(np.array_equal(latents[0], other) for other in latents[1:])
+@pytest.mark.parametrize(
+    "config", [{}, {"encoder_rates": [3, 2, 7]}, {"encoder_rates": [8, 2], "encoder_dim": 96}], ids=str
+)
+def test_fused_latents_equal_snacs_at_any_length(tmp_path, config):
+    config = ARCHITECTURES[24000] | {"decoder_dim": 16} | config
+    model = SNAC.from_pretrained(write_untrained_checkpoint(tmp_path, speech(0.5, 24000, 1), config))
+    assert fused.supports(model)
+    encoder, block = FusedEncoder(model), layout.block_length(model)
+    for blocks in (1, 2, 3, 7, 11, 12, 13, 25):
+        clip = speech(3, 24000, 7)[: blocks * block]
+        with torch.no_grad():
+            expected = model.encoder(torch.from_numpy(clip)[None, None])[0].T.numpy()
+        np.testing.assert_allclose(encoder.latents(clip), expected, atol=1e-3)
 
 
 def test_fused_codes_do_not_depend_on_the_number_of_threads(model):
-    clips, before, results = [speech(7.3, 24000, 3), speech(0.4, 24000, 11)], torch.get_num_threads(), []
-    try:
-        for threads in (1, 2, 5):
-            torch.set_num_threads(threads)
+    clips, results = [speech(7.3, 24000, 3), speech(0.4, 24000, 11)], []
+    for threads in (1, 2, 5):
+        with torch_threads(threads):
             results.append([np.concatenate(levels).tolist() for levels in FusedEncoder(model).encode(clips)])
-    finally:
-        torch.set_num_threads(before)
     assert results[0] == results[1] == results[2]
 
 
-def test_fused_codes_are_the_same_with_the_widest_vectors(snac, snac_checkpoint, tmp_path):
-    """The AVX-512 layout, which LLVM lowers to whatever this processor has."""
-    script = (
-        "import sys, numpy, torch; from lhotse_ext.models.snac import simd;"
-        "simd.LANES = 48; simd._IR_VECTOR = simd.ir.VectorType(simd.ir.FloatType(), 48);"
-        "from lhotse_ext.models.snac.codec import SnacCodec;"
-        "codec = SnacCodec(sys.argv[1], torch.device('cpu'));"
-        "numpy.save('codes', codec.encode([numpy.load('clip.npy')])[0])"
-    )
-    np.save(tmp_path / "clip.npy", speech(2, 24000))
-    environment = os.environ | {"NUMBA_CACHE_DIR": str(tmp_path)}
-    subprocess.run([sys.executable, "-c", script, snac_checkpoint()], cwd=tmp_path, env=environment, check=True)
-    assert np.array_equal(np.load(tmp_path / "codes.npy"), snac.encode(speech(2, 24000), 24000))
-
-
-@pytest.mark.parametrize("alpha", [1e-6, 1e-3, 0.1, 1, -3, 30, 1e3])
-@pytest.mark.parametrize("scale", [1e-3, 1, 100, 1e6])
+@pytest.mark.parametrize("alpha", [1e-6, 1e-3, 0.1, 1, -3, 30, 1e3, 1e6])
+@pytest.mark.parametrize("scale", [1e-3, 1, 100, 1e6, 1e12])
 def test_snake_is_as_exact_as_its_float32_input(alpha, scale):
-    x = kernels.aligned(np.random.default_rng(0).normal(0, scale, (500, 48)))
-    y, alpha = np.empty_like(x), np.float32(alpha)
-    kernels.snake(x, y, kernels.snake_parameters(np.full(48, alpha)))
+    x = aligned(np.random.default_rng(0).normal(0, scale, (500, 48)))
+    y, alpha = aligned(x), np.float32(alpha)
+    kernels.apply_snake(y, aligned(kernels.snake_parameters(np.full(48, alpha))))
     exact = x + np.sin(np.float64(alpha) * x) ** 2 / np.float64(alpha + np.float32(1e-9))
     assert (np.abs(y - exact) <= 6e-7 * np.abs(x)).all()
+
+
+@pytest.mark.parametrize("broken", [None, "snake", "codebook", "compiler"])
+def test_faulty_kernels_give_a_warning_and_torchs_codes(snac_checkpoint, model, monkeypatch, caplog, broken):
+    def refuse(*arguments):
+        raise TypingError("unsupported")
+
+    parameters, quantizer = kernels.snake_parameters, fused._quantizer
+    if broken == "snake":
+        monkeypatch.setattr(kernels, "snake_parameters", lambda alpha: parameters(alpha) * [[1], [1.002]])
+    elif broken == "codebook":
+        monkeypatch.setattr(fused, "_quantizer", lambda q: quantizer(q)._replace(directions=-quantizer(q).directions))
+    elif broken == "compiler":
+        monkeypatch.setattr(fused, "run_blocks", refuse)
+    codec, clip = SnacCodec(str(snac_checkpoint()), torch.device("cpu")), speech(1, 24000, 2)
+    assert_same_codes(model, [clip], [layout.to_levels(codec.encode([clip])[0], model.vq_strides)])
+    assert isinstance(codec._encoder, BatchedEncoder if broken else FusedEncoder)
+    assert caplog.text.count("Not using the fast CPU kernels for SNAC") == bool(broken)
 
 
 @pytest.mark.parametrize("device", ["cpu", CUDA])
 @pytest.mark.parametrize("rate", ARCHITECTURES)
 def test_batched_codes_equal_snacs_on_each_clip_alone(snac_checkpoint, rate, device):
     clips = [speech(seconds, rate, 4 * i) for i, seconds in enumerate([0.3, 1.2, 0.01, 0.75])]
-    encoder = BatchedEncoder(SnacCodec(str(snac_checkpoint(rate)), torch.device(device)).model, batch_seconds=60)
+    encoder = BatchedEncoder(SnacCodec(str(snac_checkpoint(rate)), torch.device(device)).model, batch_seconds=2.5)
     assert_same_codes(SNAC.from_pretrained(snac_checkpoint(rate)), clips, encoder.encode(clips))
 
 

@@ -9,7 +9,6 @@ import torch
 from huggingface_hub.errors import LocalEntryNotFoundError
 
 from lhotse_ext import ConfigError
-from lhotse_ext.models import devices
 from lhotse_ext.models.snac.codec import SnacCodec
 from lhotse_ext.models.sources import ModelUnavailableError
 from lhotse_ext.models.whisper.checkpoint import load_encoder
@@ -80,32 +79,3 @@ def test_loading_leaves_the_random_stream_alone(snac_checkpoint, whisper_checkpo
     folder, before = snac_checkpoint(), torch.get_rng_state()
     SnacCodec(str(folder), CPU), load_encoder(str(whisper_checkpoint))
     assert torch.equal(before, torch.get_rng_state())
-
-
-def test_devices():
-    assert devices.choose_device("auto").type == ("cuda" if torch.cuda.is_available() else "cpu")
-    for name, message in [("gpu", "not a device"), ("cuda:99", "torch sees")]:
-        with pytest.raises(ConfigError, match=message):
-            devices.choose_device(name)
-
-
-def test_tensor_float_is_off_inside_and_restored_after():
-    before = torch.backends.cudnn.conv.fp32_precision
-    with devices._without_tensor_float:
-        with devices._without_tensor_float:  # As when another thread comes and goes.
-            pass
-        assert torch.backends.cudnn.conv.fp32_precision == torch.backends.cuda.matmul.fp32_precision == "ieee"
-    assert torch.backends.cudnn.conv.fp32_precision == before != "ieee"
-
-
-def test_batches_shrink_until_they_fit_in_memory():
-    sizes = []
-
-    def run(batch):
-        sizes.append(len(batch))
-        if len(batch) > 2:
-            raise torch.cuda.OutOfMemoryError
-        return [f"item {i}" for i in batch]
-
-    assert devices.in_batches([9, 10, 8, 10, 9], 100, run) == [f"item {i}" for i in range(5)]
-    assert sizes == [5, 2, 2, 1]

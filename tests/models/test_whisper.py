@@ -8,12 +8,21 @@ from transformers import WhisperFeatureExtractor, WhisperModel
 from whisper.model import ModelDimensions, Whisper
 
 from lhotse_ext import ConfigError, DataError
+from lhotse_ext.models.whisper import fused, kernels
+from lhotse_ext.models.whisper.batched import BatchedEncoder
 from lhotse_ext.models.whisper.checkpoint import load_encoder
 from lhotse_ext.models.whisper.encoder import WhisperEncoder
-from tests.support import speech, write_whisper
+from tests.support import CUDA, speech, torch_threads, write_whisper
 
 TINY, CPU = "openai/whisper-tiny", torch.device("cpu")
-CUDA = pytest.param("cuda", marks=pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU"))
+
+
+@pytest.fixture(params=["kernels", "torch"])
+def either_path(request, monkeypatch, caplog):
+    """Encoders made in the test use this forward pass, and none falls back to the other."""
+    monkeypatch.setattr(fused, "supported", lambda: request.param == "kernels")
+    yield
+    assert not caplog.get_records("call")
 
 
 @pytest.fixture(scope="module")
@@ -35,18 +44,30 @@ def by_transformers(encoder, clip):
 
 
 @pytest.mark.parametrize("seconds", [0.01, 5.37, 29.95])
-def test_tiny_matches_both_references(tiny, seconds):
+def test_tiny_matches_both_references(either_path, seconds):
     clip = speech(seconds, 16000, 1)
-    (ours,) = tiny.encode([clip])
+    (ours,) = WhisperEncoder(TINY, CPU).encode([clip])
     np.testing.assert_allclose(ours, by_openai(load_encoder(TINY), clip), atol=1e-3, rtol=0)
     reference = WhisperModel.from_pretrained(TINY).encoder
     np.testing.assert_allclose(ours, by_transformers(reference, clip)[-1], atol=1e-3, rtol=0)
 
 
-def test_the_shortened_stem_is_exact_at_every_kind_of_length(whisper_checkpoint):
+def test_the_shortened_stem_is_exact_at_every_kind_of_length(whisper_checkpoint, either_path):
     """Loud noise to the last sample, so that an edge effect would show."""
     noise = np.random.default_rng(0).uniform(-1, 1, 480000).astype(np.float32)
-    lengths = [1, 159, 160, 319, 320, 321, 1000, *range(480000 - 6 * 320 + 1, 480000, 319), 480000]
+    lengths = [
+        1,
+        159,
+        160,
+        319,
+        320,
+        321,
+        1000,
+        *range(41 * 320, 50 * 320, 320),
+        91 * 320,
+        *range(480000 - 6 * 320 + 1, 480000, 319),
+        480000,
+    ]
     clips = [noise[:length] for length in lengths] + [np.zeros(999, np.float32), noise[:999] * 1e-5]
     reference = load_encoder(str(whisper_checkpoint))
     for clip, ours in zip(clips, WhisperEncoder(str(whisper_checkpoint), CPU).encode(clips), strict=True):
@@ -54,7 +75,7 @@ def test_the_shortened_stem_is_exact_at_every_kind_of_length(whisper_checkpoint)
 
 
 @pytest.mark.parametrize(("mels", "options"), [(80, {}), (128, {"max_shard_size": "100KB"})])
-def test_every_layer_matches_transformers(tmp_path, mels, options):
+def test_every_layer_matches_transformers(tmp_path, mels, options, either_path):
     clip = speech(2, 16000)
     expected = by_transformers(write_whisper(tmp_path, mels, **options).model.encoder, clip)
     for layer in range(-3, 3):
@@ -89,10 +110,43 @@ def test_a_quiet_clip_is_the_same_alone_and_batched_with_a_loud_one(whisper_chec
     clips = [speech(1.1, 16000) * 1e-3, speech(4, 16000, 9) * 3, speech(2.5, 16000, 20)]
     alone = WhisperEncoder(str(whisper_checkpoint), CPU, fit=fit)
     together = WhisperEncoder(str(whisper_checkpoint), torch.device(device), fit=fit)
-    together.batch_frames = 24000  # As on a GPU.
+    together._forward = BatchedEncoder(together._model)
+    together._forward.batch_frames = 3000  # Several clips in a batch, and with `full` several batches.
     for clip, ours, on_cpu in zip(clips, together.encode(clips), alone.encode(clips), strict=True):
         np.testing.assert_allclose(ours, alone.encode([clip])[0], atol=1e-3, rtol=0)
         assert np.array_equal(on_cpu, alone.encode([clip])[0])
+
+
+def test_the_kernels_values_do_not_depend_on_the_number_of_threads(whisper_checkpoint):
+    encoder, results = WhisperEncoder(str(whisper_checkpoint), CPU), []
+    for threads in (1, 2, 5):
+        with torch_threads(threads):
+            results.append(np.concatenate(encoder.encode([speech(7.3, 16000, 3), speech(0.4, 16000, 11)])).tobytes())
+    assert results[0] == results[1] == results[2]
+
+
+@pytest.mark.parametrize("device", ["cpu", CUDA])
+def test_sharp_attention_and_large_activations_match_the_reference(tmp_path, device, caplog):
+    """Scores hundreds apart, and GELU far outside the range that its polynomial was fitted on."""
+    model = write_whisper(tmp_path)
+    with torch.no_grad():
+        model.model.encoder.layers[1].self_attn.q_proj.weight *= 100
+        model.model.encoder.layers[1].fc1.weight *= 300
+    model.save_pretrained(tmp_path)
+    clip = speech(4, 16000, 2)
+    (ours,) = WhisperEncoder(str(tmp_path), torch.device(device)).encode([clip])
+    np.testing.assert_allclose(ours, by_transformers(model.model.encoder, clip)[-1], atol=1e-3, rtol=0)
+    assert not caplog.records
+
+
+def test_faulty_kernels_give_a_warning_and_torchs_values(whisper_checkpoint, monkeypatch, caplog):
+    monkeypatch.setattr(fused, "supported", lambda: True)
+    monkeypatch.setattr(kernels, "keys_and_values", lambda *arguments: None)
+    encoder, clip = WhisperEncoder(str(whisper_checkpoint), CPU), speech(1, 16000)
+    for _ in range(2):
+        expected = by_openai(load_encoder(str(whisper_checkpoint)), clip)
+        np.testing.assert_allclose(encoder.encode([clip])[0], expected, atol=1e-4, rtol=0)
+    assert caplog.text.count("Not using the fast CPU kernels for Whisper: their values differ") == 1
 
 
 def test_fit_stays_close_to_full(tiny):

@@ -45,7 +45,7 @@ class Agreement:
     def _check_field(self, place: Place, clip: Clip, name: str, field: Field) -> None:
         self._ledger.enter_array(place, name, _digest(field))
         # The weights' hash decides, as one model may be loaded under several names.
-        keys = ("weights" if field.info.get("weights") else "model", "layer", "window", "prompt_duration")
+        keys = ("weights" if field.info.get("weights") else "model", "layer", "window", "precision", "prompt_duration")
         if settings := [f"{key} {field.info[key]}" for key in keys if field.info.get(key) is not None]:
             self._ledger.vote(Check.MIXED_MODELS, place, name, f"{field.kind} {', '.join(settings)}")
         if clip.duration and field.frame_shift:

@@ -1,20 +1,21 @@
-"""SNAC's encoder in batched torch: for GPUs, and for the architectures with attention.
+"""SNAC's encoder in batched torch: for GPUs, for half precision, and for the architectures with attention.
 
 Padding a batch and trimming the result would change a clip's last codes, because biases turn the padding into
 signal that the next convolution reads. So the padding is zeroed again after every layer, and each clip sees
 what it would see alone.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 import torch
 from snac import SNAC
 from snac.layers import EncoderBlock
 
-from lhotse_ext.models.devices import exact_inference, in_batches
+from lhotse_ext.models.devices import exact_inference, in_batches, in_precision
 from lhotse_ext.models.snac.layout import padded_length
 from lhotse_ext.models.snac.pieces import Levels, encode_in_pieces
+from lhotse_ext.models.transfers import download, upload
 
 
 class BatchedEncoder:
@@ -22,10 +23,14 @@ class BatchedEncoder:
 
     :param batch_seconds: the most padded audio in one forward pass; 0 runs clips one by one.
     :param piece_seconds: longer clips are encoded in pieces, which bounds memory.
+    :param precision: the data type of the encoder's convolutions. The quantiser always runs in float32.
     """
 
-    def __init__(self, model: SNAC, batch_seconds: float, piece_seconds: float = 20) -> None:
+    def __init__(
+        self, model: SNAC, batch_seconds: float, piece_seconds: float = 20, precision: str = "float32"
+    ) -> None:
         self._model = model
+        self._precision = precision
         self._batch_samples = round(batch_seconds * model.sampling_rate)
         self._piece_samples = round(piece_seconds * model.sampling_rate)
 
@@ -37,7 +42,8 @@ class BatchedEncoder:
         lengths = [len(piece) for piece in pieces]
         return in_batches(lengths, self._batch_samples, lambda batch: self._forward([pieces[i] for i in batch]))
 
-    def _forward(self, pieces: list[np.ndarray]) -> list[Levels]:
+    def _forward(self, pieces: list[np.ndarray]) -> Iterator[Levels]:
+        """The device starts at once; reading the result waits for it."""
         model = self._model
         device = next(model.parameters()).device
         lengths = [padded_length(model, len(piece)) for piece in pieces]
@@ -47,15 +53,17 @@ class BatchedEncoder:
             row[0, : len(piece)] = piece
 
         with exact_inference(device):
-            x = torch.from_numpy(audio).to(device)
-            ends = torch.tensor(lengths, device=device)[:, None, None]
-            for module in model.encoder.block:
-                for layer in module.block if isinstance(module, EncoderBlock) else [module]:
-                    x = layer(x)
-                    if min(lengths) < longest:
-                        x.masked_fill_(torch.arange(0, longest, longest // x.shape[2], device=device) >= ends, 0)
+            x, ends = upload(audio, device), upload(np.array(lengths), device)[:, None, None]
+            with in_precision(device, self._precision):
+                for module in model.encoder.block:
+                    for layer in module.block if isinstance(module, EncoderBlock) else [module]:
+                        x = layer(x)
+                        if min(lengths) < longest:
+                            x.masked_fill_(torch.arange(0, longest, longest // x.shape[2], device=device) >= ends, 0)
             overflowed = ~x.isfinite().flatten(1).all(dim=1, keepdim=True)
-            levels = [codes.masked_fill(overflowed, -1).cpu().numpy() for codes in model.quantizer(x)[1]]
-        return [
-            [codes[row, : codes.shape[1] * length // longest] for codes in levels] for row, length in enumerate(lengths)
-        ]
+            levels = [download(codes.masked_fill(overflowed, -1)) for codes in model.quantizer(x.float())[1]]
+        steps = [int(model.hop_length) * stride for stride in model.vq_strides]
+        return (
+            [codes()[row, : length // step].copy() for codes, step in zip(levels, steps, strict=True)]
+            for row, length in enumerate(lengths)
+        )

@@ -1,6 +1,7 @@
 """A loaded SNAC checkpoint: audio to frames of codes, and back."""
 
 from collections.abc import Sequence
+from functools import cached_property
 from pathlib import Path
 
 import numpy as np
@@ -9,6 +10,7 @@ from snac import SNAC
 from torch.nn.utils import parametrize
 
 from lhotse_ext.errors import DataError
+from lhotse_ext.models.cpu.checking import can_trust
 from lhotse_ext.models.devices import exact_inference
 from lhotse_ext.models.snac import fused, layout
 from lhotse_ext.models.snac.batched import BatchedEncoder
@@ -28,9 +30,10 @@ class SnacCodec:
     """SNAC on one device, with the fastest encoder that runs there.
 
     :param name: a hub name or a checkpoint folder.
+    :param precision: the data type of the encoder's convolutions.
     """
 
-    def __init__(self, name: str, device: torch.device) -> None:
+    def __init__(self, name: str, device: torch.device, precision: str = "float32") -> None:
         model = _load(ModelSource(name, _REMEDY))
         self.weights = weights_hash(model.encoder, model.quantizer)
         self.untrained = (Path(name).expanduser() / UNTRAINED_MARKER).is_file()
@@ -39,18 +42,26 @@ class SnacCodec:
         self.slots = len(layout.slot_levels(model.vq_strides))
         self.model = _fold_weight_norm(model).to(device)
         self._device = device
-        self._encoder: fused.FusedEncoder | BatchedEncoder
-        if device.type == "cpu" and fused.supports(model):
-            self._encoder = fused.FusedEncoder(model)
-        else:
-            # A CPU gains nothing from batches, and loses its cache to them.
-            self._encoder = BatchedEncoder(model, 0 if device.type == "cpu" else _GPU_BATCH_SECONDS)
+        self._precision = precision
+
+    @cached_property
+    def _encoder(self) -> fused.FusedEncoder | BatchedEncoder:
+        if self._device.type != "cpu":
+            return BatchedEncoder(self.model, _GPU_BATCH_SECONDS, precision=self._precision)
+        if self._precision == "float32" and fused.supports(self.model):
+            fast = fused.FusedEncoder(self.model)
+            if can_trust("SNAC", fast.find_fault):
+                return fast
+        # A CPU gains nothing from batches, and loses its cache to them.
+        return BatchedEncoder(self.model, 0, precision=self._precision)
 
     def encode(self, clips: Sequence[np.ndarray]) -> list[np.ndarray]:
         """Int16 ``(frames, slots)`` for each float32 mono clip at :attr:`sampling_rate`."""
         codes = [layout.to_frames(levels, self.model.vq_strides) for levels in self._encoder.encode(clips)]
         if any(frames.min() < 0 for frames in codes):
-            raise DataError("SNAC's activations are not finite. Check the audio's scale and the weights.")
+            raise DataError(
+                "SNAC's activations are not finite. Check the audio's scale, the weights and the precision."
+            )
         return codes
 
     def decode(self, codes: np.ndarray) -> np.ndarray:

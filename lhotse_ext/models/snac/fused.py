@@ -1,176 +1,120 @@
-"""SNAC's encoder on the CPU, for architectures without attention, such as the 24 kHz model.
+"""SNAC's encoder in compiled kernels on the CPU, for architectures without attention, such as the 24 kHz model."""
 
-A clip streams through all the layers a chunk at a time, between two small buffers that stay in the cache. Each
-layer remembers the few input rows that its next output needs, so nothing is computed twice, memory does not grow
-with the clip, and the codes do not depend on the size of the chunks.
-"""
-
-import threading
-from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 import torch
 from snac import SNAC
 
+from lhotse_ext.models.cpu.checking import deviation, probe_signal
+from lhotse_ext.models.cpu.products import aligned, aligned_zeros, panels
+from lhotse_ext.models.cpu.threads import threaded_map
+from lhotse_ext.models.cpu.vectors import LANES
+from lhotse_ext.models.devices import exact_inference
 from lhotse_ext.models.snac import kernels
 from lhotse_ext.models.snac.layout import padded_length
 from lhotse_ext.models.snac.pieces import Levels, encode_in_pieces
-from lhotse_ext.models.snac.simd import LANES
+from lhotse_ext.models.snac.stream import Block, run_blocks
 
-_CHUNK = 32768  # Samples. The last convolution's 19 MB of weights are read once a chunk.
-_MARGIN = 128  # Spare rows around a chunk, for remembered rows in front and padding behind.
-
-
-@dataclass(frozen=True)
-class _Layer:
-    """A kernel, its weights, and the shape of the window that gives one output row."""
-
-    kernel: Callable[..., None]
-    arguments: tuple[Any, ...]
-    channels: int
-    span: int = 1
-    stride: int = 1
-    padding: int = 0
+_LONGEST_PIECE = 60  # Seconds. Ctrl-C waits for a piece.
+_SHORTEST_PIECE = 2  # A shorter one would be mostly context.
+_PROBE_SAMPLES = 6144
 
 
 def supports(model: SNAC) -> bool:
     """Whether :class:`FusedEncoder` can run ``model``."""
     depthwise = model.encoder.block[-1].groups > 1
-    return depthwise and model.attn_window_size is None and model.encoder_dim % LANES == 0
+    strides = all(2 <= stride <= 8 for stride in model.encoder_rates)  # What the stream's buffers are sized for.
+    return depthwise and strides and model.attn_window_size is None and model.encoder_dim % LANES == 0
 
 
 class FusedEncoder:
     """Encodes each clip by itself, on as many threads as torch is set to use."""
 
     def __init__(self, model: SNAC) -> None:
+        first, *blocks, last = model.encoder.block
         self._model = model
-        self._layers = list(_layers(model))
+        self._first = _convolution(first)
+        self._blocks = [_block(*block.block) for block in blocks]
+        self._last = _depthwise(last)
         self._levels = [(level.stride, _quantizer(level)) for level in model.quantizer.quantizers]
-        self._per_thread = threading.local()
 
     def encode(self, clips: Sequence[np.ndarray]) -> list[Levels]:
         """The codes of each float32 mono clip; -1 where the activations overflowed."""
-        if torch.get_num_threads() == 1:
-            return [self._encode(clip) for clip in clips]
-        # Each thread gets its share even of one long clip. Pieces under 2 s would be mostly context.
         rate = self._model.sampling_rate
-        share = -(-sum(map(len, clips)) // torch.get_num_threads())
-        return encode_in_pieces(self._model, clips, min(max(share, 2 * rate), 30 * rate), self._encode_in_threads)
+        share = -(-sum(map(len, clips)) // torch.get_num_threads())  # Each thread gets its share even of one clip.
+        piece = min(max(share, _SHORTEST_PIECE * rate), _LONGEST_PIECE * rate)
+        return encode_in_pieces(self._model, clips, piece, self._encode_in_threads)
+
+    def latents(self, clip: np.ndarray) -> np.ndarray:
+        """The encoder's output, ``(time, channels)``."""
+        length, padding = padded_length(self._model, len(clip)), self._first.padding
+        audio = np.zeros((length + 2 * padding, 1), np.float32)
+        audio[padding : padding + len(clip), 0] = clip
+        frames, channels, padding = length // int(self._model.hop_length), len(self._last.bias), kernels.TAPS // 2
+        x, y = aligned_zeros(frames + 2 * padding, channels), aligned_zeros(frames, channels)
+        run_blocks(audio, x[padding:-padding], self._first, self._blocks)
+        kernels.depthwise(x, y, self._last)
+        return y
+
+    def quantize(self, latents: np.ndarray) -> Levels:
+        """The codes of :meth:`latents`, which are overwritten."""
+        levels = [np.empty(len(latents) // stride, np.int16) for stride, _ in self._levels]
+        for codes, (_, level) in zip(levels, self._levels, strict=True):
+            kernels.quantize(latents, codes, level)
+        return levels
+
+    def find_fault(self) -> str | None:
+        """How the kernels differ from the model's own forward pass on a short signal; None if they do not."""
+        clip = probe_signal(padded_length(self._model, _PROBE_SAMPLES))
+        with exact_inference(torch.device("cpu")):
+            latents = self._model.encoder(torch.from_numpy(clip)[None, None])
+            expected = np.concatenate([codes[0] for codes in self._model.quantizer(latents)[1]])
+        # From the same latents, only a tie between two entries can change a code, and the finer ones beneath it.
+        equal = np.mean(np.concatenate(self.quantize(_array(latents[0].T))) == expected)
+        fault = deviation(self.latents(clip), latents[0].T.numpy())
+        return fault or (None if equal > 0.8 else f"only {equal:.0%} of their codes are torch's on a test signal")
 
     def _encode_in_threads(self, pieces: list[np.ndarray]) -> list[Levels]:
-        pool = ThreadPoolExecutor(torch.get_num_threads())
-        try:
-            longest_first = sorted(range(len(pieces)), key=lambda i: -len(pieces[i]))
-            results = {i: pool.submit(self._encode, pieces[i]) for i in longest_first}
-            return [results[i].result() for i in range(len(pieces))]
-        finally:
-            pool.shutdown(cancel_futures=True)  # Ctrl-C must not wait for the rest.
-
-    def _encode(self, clip: np.ndarray) -> Levels:
-        frame = self._levels[0][0]
-        levels: list[list[np.ndarray]] = [[] for _ in self._levels]
-        waiting = np.empty((0, self._layers[-1].channels), np.float32)
-        for latents in self.latents(clip):
-            waiting = np.concatenate([waiting, latents])
-            residual, waiting = np.split(waiting, [len(waiting) // frame * frame])
-            for codes, (stride, weights) in zip(levels, self._levels, strict=True):
-                codes.append(np.empty(len(residual) // stride, np.int16))
-                if len(residual):
-                    kernels.quantize(residual, codes[-1], *weights)
-        return [np.concatenate(codes) for codes in levels]
-
-    def latents(self, clip: np.ndarray, chunk: int = _CHUNK) -> Iterator[np.ndarray]:
-        """The encoder's output in ``(time, channels)`` chunks, each valid until the next is asked for."""
-        source, target = self._buffers(chunk)
-        front = _MARGIN * self._layers[-1].channels  # Where a chunk starts in either buffer.
-        inputs = [1] + [layer.channels for layer in self._layers[:-1]]
-        remembered = [
-            np.zeros((layer.padding, channels), np.float32)
-            for layer, channels in zip(self._layers, inputs, strict=True)
-        ]
-        length = padded_length(self._model, len(clip))
-        for start in range(0, length, chunk):
-            rows = min(chunk, length - start)
-            samples = clip[start : start + rows]
-            source[front : front + len(samples)] = samples
-            source[front + len(samples) : front + rows] = 0
-            for i, (layer, channels) in enumerate(zip(self._layers, inputs, strict=True)):
-                end = front + rows * channels
-                after = layer.padding * channels if start + chunk >= length else 0
-                source[end : end + after] = 0
-                x = source[front - remembered[i].size : end + after].reshape(-1, channels)
-                x[: len(remembered[i])] = remembered[i]
-                rows = max(0, (len(x) - layer.span) // layer.stride + 1)
-                y = target[front : front + rows * layer.channels].reshape(rows, layer.channels)
-                layer.kernel(x, y, *layer.arguments)
-                remembered[i] = x[rows * layer.stride :].copy()
-                source, target = target, source
-            yield y
-
-    def _buffers(self, chunk: int) -> tuple[np.ndarray, np.ndarray]:
-        """This thread's two buffers. Fresh memory would cost a page fault every 4 kB."""
-        largest, rows = 0, chunk
-        for layer in self._layers:
-            rows = -(-rows // layer.stride)
-            largest = max(largest, (rows + _MARGIN) * layer.channels)
-        size = largest + 2 * _MARGIN * self._layers[-1].channels
-        if getattr(self._per_thread, "size", 0) < size:
-            self._per_thread.size = size
-            self._per_thread.buffers = kernels.aligned_empty(size), kernels.aligned_empty(size)
-        return self._per_thread.buffers
+        longest_first = sorted(range(len(pieces)), key=lambda i: -len(pieces[i]))
+        with threaded_map() as run:
+            results = dict(run(lambda i: (i, self.quantize(self.latents(pieces[i]))), longest_first))
+        return [results[i] for i in range(len(pieces))]
 
 
-def _layers(model: SNAC) -> Iterator[_Layer]:
-    first, *blocks, last = model.encoder.block
-    yield _convolution(first)
-    for block in blocks:
-        *units, activation, downsample = block.block
-        for unit in units:
-            yield _residual_unit(*unit.block)
-        yield _Layer(kernels.snake, (_snake(activation),), downsample.in_channels)
-        yield _convolution(downsample)
-    yield _Layer(kernels.depthwise, _taps(last), last.out_channels, kernels.TAPS, padding=last.padding[0])
+def _block(*layers: Any) -> Block:
+    *units, snake, downsample = layers
+    return Block(tuple(_unit(*unit.block) for unit in units), _snake(snake), _convolution(downsample))
 
 
-def _convolution(conv: Any) -> _Layer:
-    arguments = (*_dense(conv), conv.stride[0])
-    window = conv.kernel_size[0], conv.stride[0], conv.padding[0]
-    return _Layer(kernels.convolution, arguments, conv.out_channels, *window)
+def _unit(first: Any, depthwise: Any, second: Any, pointwise: Any) -> kernels.Unit:
+    return kernels.Unit(_snake(first), _depthwise(depthwise), _snake(second), _convolution(pointwise))
 
 
-def _residual_unit(first: Any, depthwise: Any, second: Any, pointwise: Any) -> _Layer:
-    arguments = (_snake(first), *_taps(depthwise), _snake(second), *_dense(pointwise), depthwise.dilation[0])
-    padding = depthwise.padding[0]
-    return _Layer(kernels.residual_unit, arguments, pointwise.out_channels, 2 * padding + 1, padding=padding)
+def _convolution(conv: Any) -> kernels.Convolution:
+    weights = panels(conv.weight.detach().numpy().T.reshape(-1, conv.out_channels))
+    return kernels.Convolution(weights, _array(conv.bias), conv.stride[0], conv.padding[0])
 
 
-def _quantizer(level: Any) -> tuple[np.ndarray, ...]:
-    entries = level.codebook.weight
-    weights = (
-        level.in_proj.weight[:, :, 0],
-        level.in_proj.bias,
-        torch.nn.functional.normalize(entries).T,
-        entries,
-        level.out_proj.weight[:, :, 0].T,
-        level.out_proj.bias,
-    )
-    return tuple(map(_array, weights))
-
-
-def _dense(conv: Any) -> tuple[np.ndarray, np.ndarray]:
-    return kernels.panels(_array(conv.weight.permute(2, 1, 0).flatten(0, 1))), _array(conv.bias)
-
-
-def _taps(conv: Any) -> tuple[np.ndarray, np.ndarray]:
-    return _array(conv.weight[:, 0].T), _array(conv.bias)
+def _depthwise(conv: Any) -> kernels.Depthwise:
+    return kernels.Depthwise(_array(conv.weight[:, 0].T), _array(conv.bias), conv.dilation[0])
 
 
 def _snake(activation: Any) -> np.ndarray:
-    return kernels.snake_parameters(_array(activation.alpha.flatten()))
+    return aligned(kernels.snake_parameters(_array(activation.alpha.flatten())))
+
+
+def _quantizer(level: Any) -> kernels.Quantizer:
+    return kernels.Quantizer(
+        in_weights=_array(level.in_proj.weight[:, :, 0]),
+        in_bias=_array(level.in_proj.bias),
+        directions=_array(torch.nn.functional.normalize(level.codebook.weight).T),
+        entries=_array(level.codebook.weight),
+        out_weights=_array(level.out_proj.weight[:, :, 0].T),
+        out_bias=_array(level.out_proj.bias),
+    )
 
 
 def _array(weights: torch.Tensor) -> np.ndarray:
-    return kernels.aligned(weights.detach().cpu().numpy())
+    return aligned(weights.detach().numpy())

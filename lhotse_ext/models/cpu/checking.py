@@ -1,0 +1,36 @@
+"""Trying the kernels on the user's own weights and processor before trusting them."""
+
+import logging
+from collections.abc import Callable
+
+import numpy as np
+from numba.core.errors import NumbaError
+
+_TOLERANCE = 5e-4  # Of the result's norm. Rounding alone gives about a hundredth of this.
+
+_log = logging.getLogger(__name__)
+
+
+def probe_signal(num_samples: int) -> np.ndarray:
+    """A sweep over noise that swells from near silence to full scale."""
+    time = np.linspace(0, 1, num_samples)
+    sound = np.sin(num_samples * time**2) + np.random.default_rng(0).uniform(-1, 1, num_samples)
+    return (sound / 2 * 100 ** (time - 1)).astype(np.float32)
+
+
+def deviation(fast: np.ndarray, plain: np.ndarray) -> str | None:
+    """In words, how far ``fast`` is from ``plain``; None if by rounding alone."""
+    with np.errstate(all="ignore"):
+        share = np.sqrt(np.square(fast - plain, dtype=np.float64).sum() / np.square(plain, dtype=np.float64).sum())
+    return None if share <= _TOLERANCE else f"their values differ from torch's by {share:.2%} on a test signal"
+
+
+def can_trust(model: str, find_fault: Callable[[], str | None]) -> bool:
+    """Whether the kernels compile and ``find_fault`` finds nothing. Otherwise a warning says why not."""
+    try:
+        fault = find_fault()
+    except NumbaError as error:
+        fault = f"numba cannot compile them ({str(error)[:300]})"
+    if fault is not None:
+        _log.warning("Not using the fast CPU kernels for %s: %s. Going on with torch, which is slower.", model, fault)
+    return fault is None

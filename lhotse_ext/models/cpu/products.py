@@ -1,0 +1,64 @@
+"""The innermost step of every matrix product, and memory laid out for it.
+
+Unlike a BLAS call it reads overlapping rows in place, leaves its sums in registers for the caller to finish, and
+adds in one fixed order. That order is why results do not depend on threads or on the processor's vector width.
+"""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from lhotse_ext.models.cpu.compiling import inline
+from lhotse_ext.models.cpu.vectors import LANES, constant, element, load, multiply_add, prefetch
+
+#: Sums held together. They take 24 of AVX-512's 32 registers, 12 of AVX2's 16 or 24 of NEON's 32.
+ROWS = 8 if LANES == 48 else 6
+
+
+@inline
+def product(matrix: Any, rows: int, panel: Any, depth: int, ahead: Any = None) -> Any:
+    """Up to ``ROWS`` rows of ``matrix`` times ``depth`` vectors of ``panel``, as a tuple with a vector for each row.
+
+    :param matrix: an array, a flat index, the step between rows and the step along them.
+    :param panel: an array and a flat index.
+    :param ahead: an array, a flat index and a step: memory to fetch meanwhile, one step for each of ``depth``.
+    """
+    values, at, step, along = matrix
+    last = rows - 1  # The sums past it repeat it.
+    a = b = c = d = e = f = g = h = constant(0.0)
+    for k in range(depth):
+        vector = load(panel[0], panel[1] + k * LANES)
+        if ahead is not None:
+            prefetch(ahead[0], ahead[1] + k * ahead[2])
+        first = at + k * along
+        a = multiply_add(element(values, first), vector, a)
+        b = multiply_add(element(values, first + min(1, last) * step), vector, b)
+        c = multiply_add(element(values, first + min(2, last) * step), vector, c)
+        d = multiply_add(element(values, first + min(3, last) * step), vector, d)
+        e = multiply_add(element(values, first + min(4, last) * step), vector, e)
+        f = multiply_add(element(values, first + min(5, last) * step), vector, f)
+        if ROWS == 8:
+            g = multiply_add(element(values, first + min(6, last) * step), vector, g)
+            h = multiply_add(element(values, first + min(7, last) * step), vector, h)
+    return a, b, c, d, e, f, g, h
+
+
+def panels(matrix: np.ndarray) -> np.ndarray:
+    """Lay out ``(depth, columns)`` as ``(columns / LANES, depth, LANES)``, the order in which it is read."""
+    return aligned(matrix.reshape(len(matrix), -1, LANES).transpose(1, 0, 2))
+
+
+def aligned(values: np.ndarray) -> np.ndarray:
+    """A float32 copy that starts on a cache line, so that no load straddles two."""
+    copy = aligned_zeros(*values.shape)
+    copy[...] = values
+    return copy
+
+
+def aligned_zeros(*shape: int) -> np.ndarray:
+    """Float32 zeros that start on a cache line."""
+    size = math.prod(shape)
+    spare = np.zeros(size + 16, np.float32)
+    skip = -spare.ctypes.data % 64 // 4
+    return spare[skip : skip + size].reshape(shape)

@@ -1,0 +1,122 @@
+"""Whisper's encoder in compiled kernels on the CPU. Threads share out the blocks of frames, a layer at a time."""
+
+from collections.abc import Iterator, Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from whisper.model import AudioEncoder
+
+from lhotse_ext.models.cpu.products import aligned_zeros
+from lhotse_ext.models.cpu.threads import threaded_map
+from lhotse_ext.models.cpu.vectors import LANES, has_feature
+from lhotse_ext.models.devices import exact_inference
+from lhotse_ext.models.whisper import kernels
+from lhotse_ext.models.whisper.kernels import BLOCK, TILES, Affine
+from lhotse_ext.models.whisper.windows import FULL, Window, log_mel
+
+
+def supported() -> bool:
+    """Whether this is a kind of processor on which the kernels have been measured to beat torch."""
+    return has_feature("avx2") and has_feature("fma")
+
+
+class _Frames:
+    """A window on its way through the layers."""
+
+    def __init__(self, window: Window, width: int) -> None:
+        self.window = window
+        blocks = -(-window.frames // BLOCK)
+        x, self.keys, self.values = aligned_zeros(3, blocks, width, BLOCK)
+        self.x = x.reshape(-1, width, LANES)
+
+    def tiles(self, frames: int) -> np.ndarray:
+        """Those that hold the first ``frames``."""
+        return self.x[: -(-frames // LANES)]
+
+
+class FusedEncoder:
+    """Gives the output of ``model``'s last block, after ``model.ln_post`` if that is not None."""
+
+    def __init__(self, model: AudioEncoder) -> None:
+        self._bins, self._width = model.conv1.in_channels, model.conv1.out_channels
+        self._stem = _affine(model.conv1), _affine(model.conv2)
+        self._positions = _to_tiles(model.positional_embedding.numpy())
+        self._layers = [_layer(block) for block in model.blocks]
+        self._norm = None if model.ln_post is None else _affine(model.ln_post)
+
+    @property
+    def batch_frames(self) -> int:
+        """Enough for eight blocks a thread, so that none waits long for the others at the end of a layer."""
+        return max(8 * FULL, 8 * BLOCK * torch.get_num_threads())
+
+    def encode(self, windows: Sequence[Window]) -> list[np.ndarray]:
+        """Float32 ``(kept, width)`` for each window. No bit depends on the other windows."""
+        with exact_inference(torch.device("cpu")):
+            mels = [log_mel(torch.from_numpy(window.padded()), self._bins).numpy() for window in windows]
+        with threaded_map() as run:
+            states = list(run(self._embed, windows, mels))
+            for layer in self._layers:
+                list(run(partial(self._keys_and_values, layer), _blocks(states, only_kept=False)))
+                list(run(partial(self._transform, layer), _blocks(states, only_kept=layer is self._layers[-1])))
+            return list(run(self._output, states))
+
+    def _embed(self, window: Window, mel: np.ndarray) -> _Frames:
+        state = _Frames(window, self._width)
+        scratch = [aligned_zeros(TILES, 3 * size, LANES) for size in (self._bins, self._width)]
+        kernels.stem(mel, state.tiles(window.computed), *self._stem, *scratch)
+        tile, lane = divmod(window.computed - 1, LANES)
+        constant, edge = (_frame(state.x, window.computed - back).copy() for back in (2, 1))
+        state.x[tile, :, lane:] = state.x[tile + 1 :] = constant[:, None]
+        _frame(state.x, window.frames - 1)[:] = edge
+        x = state.tiles(window.frames)
+        x += self._positions[: len(x)]
+        return state
+
+    def _keys_and_values(self, layer: kernels.Layer, block: tuple[_Frames, int, np.ndarray]) -> None:
+        state, i, x = block
+        scratch = aligned_zeros(1, TILES, self._width, LANES)
+        kernels.keys_and_values(x, layer, state.keys[i : i + 1], state.values[i : i + 1], scratch)
+
+    def _transform(self, layer: kernels.Layer, block: tuple[_Frames, int, np.ndarray]) -> None:
+        state, _, x = block
+        scratch = aligned_zeros(2, TILES, self._width, LANES), aligned_zeros(BLOCK + 2 * TILES, LANES)
+        kernels.transform(x, layer, state.keys, state.values, state.window.frames, *scratch)
+
+    def _output(self, state: _Frames) -> np.ndarray:
+        x = state.tiles(state.window.kept)
+        if self._norm is not None:
+            kernels.layer_norm(x, x, self._norm)
+        return x.transpose(0, 2, 1).reshape(-1, self._width)[: state.window.kept]
+
+
+def _blocks(states: list[_Frames], only_kept: bool) -> Iterator[tuple[_Frames, int, np.ndarray]]:
+    """Each block's window, number and tiles."""
+    for state in states:
+        x = state.tiles(state.window.kept if only_kept else state.window.frames)
+        for first in range(0, len(x), TILES):
+            yield state, first // TILES, x[first : first + TILES]
+
+
+def _frame(x: np.ndarray, time: int) -> np.ndarray:
+    return x[time // LANES, :, time % LANES]
+
+
+def _to_tiles(frames: np.ndarray) -> np.ndarray:
+    padded = np.pad(frames, ((0, -len(frames) % LANES), (0, 0)))
+    return padded.reshape(-1, LANES, frames.shape[1]).transpose(0, 2, 1).copy()
+
+
+def _layer(block: Any) -> kernels.Layer:
+    attention, (expand, _, contract) = block.attn, block.mlp
+    projections = attention.query, attention.key, attention.value, attention.out
+    modules = block.attn_ln, *projections, block.mlp_ln, expand, contract
+    return kernels.Layer._make([*map(_affine, modules), attention.n_head])
+
+
+def _affine(module: Any) -> Affine:
+    """Views of torch's own memory."""
+    weights = module.weight.contiguous().numpy()
+    bias = np.zeros(len(weights), np.float32) if module.bias is None else module.bias.numpy()
+    return Affine(weights.reshape(len(weights), -1), bias)
