@@ -1,5 +1,6 @@
 """Writing files so that a crash leaves either the old content or the new, never a part."""
 
+import errno
 import gzip
 import json
 import os
@@ -10,6 +11,15 @@ from pathlib import Path
 from typing import Any
 
 from lhotse_ext.errors import DataError
+
+#: The remedy for each error number that means that a place cannot be written to.
+UNWRITABLE: dict[int | None, str] = {
+    errno.ENOSPC: "Free some space",
+    errno.EDQUOT: "Free some of the quota",
+    errno.EFBIG: "Raise the limit on file sizes",
+    **dict.fromkeys((errno.EROFS, errno.EACCES, errno.EPERM), "Choose a folder that can be written to"),
+    **dict.fromkeys((errno.EEXIST, errno.ENOTDIR), "Choose a folder, not a file"),
+}
 
 
 def sync(path: Path) -> None:
@@ -34,6 +44,25 @@ def replacing(path: Path) -> Iterator[Path]:
         sync(path.parent)
     finally:
         scratch.unlink(missing_ok=True)
+
+
+@contextmanager
+def writing_in(folder: Path) -> Iterator[None]:
+    """Create ``folder``, and turn an :class:`OSError` in the block into :func:`cannot_write`."""
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        yield
+    except OSError as error:
+        raise cannot_write(folder, error) from error
+
+
+def cannot_write(place: Path, error: Exception, kept: str = "") -> DataError:
+    """A failure to write, with its remedy.
+
+    :param kept: a sentence on what was not lost.
+    """
+    remedy = UNWRITABLE.get(getattr(error, "errno", None), "Free some space or choose another place")
+    return DataError(f"Cannot write to {place} ({error}). {remedy}, and run again. {kept}".rstrip())
 
 
 def write_jsonl(path: Path, rows: Iterable[dict[str, Any]]) -> None:

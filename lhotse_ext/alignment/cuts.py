@@ -18,7 +18,7 @@ from lhotse_ext.alignment.base import Aligner
 from lhotse_ext.alignment.journal import Journal
 from lhotse_ext.audio import read_cut
 from lhotse_ext.errors import ConfigError, DataError
-from lhotse_ext.files import write_jsonl
+from lhotse_ext.files import write_jsonl, writing_in
 from lhotse_ext.models.devices import choose_device
 from lhotse_ext.models.sources import ModelSource
 
@@ -89,11 +89,8 @@ def align(
             reasons = (f"Cut {cut_id!r}: {reason}" for cut_id, reason in run.report.failed.items())
             raise DataError(f"Nothing could be aligned. {next(reasons, 'There are no cuts.')}")
 
-    try:
-        output.parent.mkdir(parents=True, exist_ok=True)
+    with writing_in(output.parent):
         write_jsonl(output, rows())
-    except OSError as error:
-        raise DataError(f"Cannot write {output} ({error}). Mend that, and run again to go on.") from error
     if not cache:
         journal.unlink(missing_ok=True)
     run.report.cuts = CutSet.from_jsonl_lazy(output)

@@ -8,8 +8,8 @@ from lhotse_ext.corpora.layout import Source, find_sources
 from lhotse_ext.corpora.manifests import checked_cuts
 from lhotse_ext.corpora.options import CorpusOptions
 from lhotse_ext.corpora.reading import read_sources
-from lhotse_ext.errors import ConfigError, DataError
-from lhotse_ext.files import write_jsonl
+from lhotse_ext.errors import ConfigError
+from lhotse_ext.files import write_jsonl, writing_in
 
 
 def prepare(corpus: str | Path, output_dir: str | Path, *, options: CorpusOptions | None = None) -> Corpus:
@@ -35,15 +35,10 @@ def prepare(corpus: str | Path, output_dir: str | Path, *, options: CorpusOption
     _check_call(sources, output_dir)
     result = read_sources(path, sources, options or CorpusOptions())
     refuse_other_manifests(output_dir, result.parts)
-    try:
-        output_dir.mkdir(parents=True, exist_ok=True)
+    with writing_in(output_dir):
         for part, cuts in result.parts.items():
             write_jsonl(manifest_path(output_dir, part), (cut.to_dict() for cut in checked_cuts(cuts)))
         write_jsonl(output_dir / "rejected.jsonl", (each.to_dict() for each in result.rejected))
-    except OSError as error:
-        raise DataError(
-            f"Cannot write to {output_dir}: {error.strerror}. Free some space, or choose another folder."
-        ) from None
     return result
 
 

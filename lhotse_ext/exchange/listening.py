@@ -16,11 +16,11 @@ from lhotse.cut import Cut
 from lhotse_ext.errors import ConfigError, DataError
 from lhotse_ext.exchange.file_names import file_stem
 from lhotse_ext.exchange.orpheus import OrpheusFile
-from lhotse_ext.exchange.outcome import Outcome, writing_in
+from lhotse_ext.exchange.outcome import Outcome
 from lhotse_ext.exchange.speech_to_speech_item import Content
 from lhotse_ext.extractors import SnacExtractor, SnacExtractorConfig
 from lhotse_ext.fields import load_field
-from lhotse_ext.files import replacing
+from lhotse_ext.files import replacing, writing_in
 from lhotse_ext.pt_lists import load_pt_list
 from lhotse_ext.tokens import ORPHEUS, TokenLayout
 

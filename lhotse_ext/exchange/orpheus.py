@@ -12,10 +12,10 @@ from lhotse.cut import Cut
 
 from lhotse_ext.datasets.orpheus import OrpheusDataset
 from lhotse_ext.errors import DataError
-from lhotse_ext.exchange.outcome import Outcome, writing_in
+from lhotse_ext.exchange.outcome import Outcome
 from lhotse_ext.extras import require
 from lhotse_ext.fields import FORMAT, check_format
-from lhotse_ext.files import replacing
+from lhotse_ext.files import replacing, writing_in
 from lhotse_ext.tokens import TokenLayout
 
 _METADATA = "lhotse_ext"

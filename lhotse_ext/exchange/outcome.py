@@ -50,13 +50,3 @@ class Outcome:
         where = " and ".join(names) if len(names) < 3 else f"{len(names):,} files, {names[0]} to {names[-1]}"
         left_out = f" {len(self.left_out):,} were left out, as named above." if self.left_out else ""
         return f"Wrote {self.count:,} item(s) to {where}.{left_out}"
-
-
-@contextmanager
-def writing_in(folder: Path) -> Iterator[None]:
-    """Create ``folder``, and turn a failure to write there into an error that says so."""
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        yield
-    except OSError as error:
-        raise DataError(f"Cannot write to {folder} ({error}). Free some space or choose another place.") from error

@@ -15,10 +15,10 @@ from lhotse.cut import Cut
 from lhotse_ext.datasets import spoken
 from lhotse_ext.datasets.checks import transcript
 from lhotse_ext.errors import ConfigError, DataError
-from lhotse_ext.exchange.outcome import Outcome, writing_in
+from lhotse_ext.exchange.outcome import Outcome
 from lhotse_ext.exchange.speech_to_speech_item import ORIGINAL, Content
 from lhotse_ext.fields import load_field
-from lhotse_ext.files import replacing
+from lhotse_ext.files import replacing, writing_in
 from lhotse_ext.models.text_tokenizer import TextTokenizer
 from lhotse_ext.tokens import ORPHEUS
 

@@ -15,9 +15,9 @@ from lhotse.supervision import AlignmentItem
 
 from lhotse_ext import fields
 from lhotse_ext.errors import ConfigError
-from lhotse_ext.exchange.outcome import Outcome, writing_in
+from lhotse_ext.exchange.outcome import Outcome
 from lhotse_ext.exchange.speech_to_speech_item import ORIGINAL, Content, read_features
-from lhotse_ext.files import replacing, write_jsonl
+from lhotse_ext.files import replacing, write_jsonl, writing_in
 from lhotse_ext.pt_lists import load_pt_list
 from lhotse_ext.tokens import ORPHEUS, SNAC_FRAME_RATE
 

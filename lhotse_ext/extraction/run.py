@@ -1,7 +1,6 @@
 """One launch of a job, from the first look at the corpus to the summary."""
 
 import array
-import errno
 import logging
 import time
 from collections.abc import Iterator, Mapping, Sequence
@@ -23,17 +22,7 @@ from lhotse_ext.extraction.reading import Item, needs_rendering
 from lhotse_ext.extraction.runners import ExecutorRunner, LocalRunner
 from lhotse_ext.extraction.shards import committed, shard_lists
 from lhotse_ext.extraction.worker import Failures
-
-_UNWRITABLE = {
-    errno.ENOSPC: "Free some space",
-    errno.EDQUOT: "Free some of the quota",
-    errno.EFBIG: "Raise the limit on file sizes",
-    errno.EROFS: "Choose a folder that can be written to",
-    errno.EACCES: "Choose a folder that can be written to",
-    errno.EPERM: "Choose a folder that can be written to",
-    errno.EEXIST: "Choose a folder, not a file,",
-    errno.ENOTDIR: "Choose a folder, not a file,",
-}
+from lhotse_ext.files import UNWRITABLE, cannot_write
 
 _log = logging.getLogger(__name__)
 
@@ -157,8 +146,6 @@ def _explaining_write_errors(folder: Path) -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        if error.errno not in _UNWRITABLE:
+        if error.errno not in UNWRITABLE:  # Such as a lost connection to the workers.
             raise
-        raise DataError(
-            f"Cannot write to {folder}: {error}. {_UNWRITABLE[error.errno]} and run again; finished cuts are kept."
-        ) from error
+        raise cannot_write(folder, error, "Finished cuts are kept.") from error

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from lhotse_ext.errors import ConfigError, DataError
-from lhotse_ext.files import replacing
+from lhotse_ext.files import cannot_write, replacing
 from lhotse_ext.models.sources import read_torch_file
 from lhotse_samplers import ResumableDataLoader
 
@@ -66,10 +66,7 @@ class RunFolder:
             with replacing(self.checkpoint) as scratch:
                 torch.save(state, scratch)
         except (OSError, RuntimeError) as error:  # The second is how torch reports a full disk.
-            raise DataError(
-                f"Cannot write {self.checkpoint} ({error}). An earlier checkpoint is intact: "
-                "free some space and run again."
-            ) from error
+            raise cannot_write(self.checkpoint, error, "An earlier checkpoint is intact.") from error
 
     def _load(self) -> tuple[int, int]:
         state = read_torch_file(self.checkpoint)

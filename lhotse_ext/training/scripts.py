@@ -15,7 +15,7 @@ from lhotse_ext.configs import from_mapping, load_yaml
 from lhotse_ext.corpora import prepare
 from lhotse_ext.corpora.writing import manifest_path
 from lhotse_ext.errors import ConfigError, DataError, describe_rejections
-from lhotse_ext.files import write_jsonl
+from lhotse_ext.files import write_jsonl, writing_in
 
 Config = TypeVar("Config")
 
@@ -103,7 +103,5 @@ def read_cuts(path: Path) -> CutSet:
 
 def write_cuts(path: Path, cuts: Iterable[Cut]) -> None:
     """Write a manifest whole or not at all. An interrupted ``CutSet.to_file`` leaves a valid but shorter one."""
-    try:
+    with writing_in(path.parent):
         write_jsonl(path, (cut.to_dict() for cut in cuts))
-    except OSError as error:
-        raise DataError(f"Cannot write {path} ({error}). Mend that, and run again to go on.") from error
