@@ -1,45 +1,12 @@
-"""Transcripts as models want them: Chatterbox's clean-up, and a vocabulary of characters."""
+"""Text as the ids of its characters."""
 
 import json
 import os
-import re
 from collections.abc import Iterable
 from pathlib import Path
 
 from lhotse_ext.errors import ConfigError, DataError
 from lhotse_ext.files import replacing
-
-#: Thai, Lao, Tibetan, Myanmar, Khmer, kana and Han: scripts that put no space between words.
-UNSPACED = re.compile(
-    "[\u0e00-\u0fff\u1000-\u109f\u1780-\u17ff\u3005-\u3007\u3040-\u30ff\u31f0-\u31ff\u3400-\u4dbf\u4e00-\u9fff"
-    "\uf900-\ufaff\uff66-\uff9f\U00020000-\U000323af]"
-)
-
-# In order, since each rule sees what the earlier ones wrote. Turbo leaves out those marked False.
-_PUNCTUATION = (
-    ("...", ", ", False),
-    ("\N{HORIZONTAL ELLIPSIS}", ", ", True),
-    (":", ",", True),
-    (" - ", ", ", False),
-    (";", ", ", False),
-    (" ,", ",", True),
-)
-_PLAIN_MARKS = str.maketrans("\u2014\u2013\u201c\u201d\u2018\u2019", "--\"\"''")
-
-
-def chatterbox_text(text: str, *, turbo: bool = False) -> str:
-    """``text`` as Chatterbox cleans it before synthesis, quirks included, so that training sees the same.
-
-    Empty text stays empty, where Chatterbox would put in a sentence of its own.
-    """
-    if text[:1].islower():
-        text = text[0].upper() + text[1:]
-    text = " ".join(text.split())
-    for old, new, in_turbo in _PUNCTUATION:
-        if in_turbo or not turbo:
-            text = text.replace(old, new)
-    text = text.translate(_PLAIN_MARKS).rstrip(" ")
-    return text if text[-1:] in ".!?-," else f"{text}."
 
 
 class CharacterVocabulary:

@@ -10,7 +10,7 @@ import pytest
 ROOT = Path(__file__).parents[1]
 LAYERS = [
     "errors",
-    "files audio_files configs extras",
+    "files audio_files configs extras transcripts",
     "audio fields tokens pt_lists text corpora models",
     "extractors alignment datasets analysis",
     "extraction exchange training",

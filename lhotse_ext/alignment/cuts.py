@@ -21,12 +21,11 @@ from lhotse_ext.errors import ConfigError, DataError
 from lhotse_ext.files import write_jsonl, writing_in
 from lhotse_ext.models.devices import choose_device
 from lhotse_ext.models.sources import ModelSource
+from lhotse_ext.transcripts import overhangs
 
 DEFAULT_MODEL = "facebook/wav2vec2-base-960h"
 
 _REMEDY = f"Pass a CTC model such as {DEFAULT_MODEL}, or a Whisper model such as openai/whisper-base."
-_OVERHANG = 0.1  # Seconds by which a supervision may pass the ends of its cut.
-
 _log = logging.getLogger(__name__)
 
 
@@ -154,7 +153,7 @@ class _Run:
             raise DataError("The transcript is empty. Add one, or remove the cut.")
         if not cut.has_recording:
             raise DataError("The cut has no recording. Alignment needs audio.")
-        if supervision.start < -_OVERHANG or supervision.end > cut.duration + _OVERHANG:
+        if overhangs(supervision, cut):
             raise DataError("The cut holds only a part of the transcript's audio. Align before truncating.")
         start, end = max(supervision.start, 0), min(supervision.end, cut.duration)
         clip = fastcopy(cut, start=cut.start + start, duration=end - start, supervisions=[])

@@ -8,8 +8,7 @@ from lhotse.cut import Cut
 
 from lhotse_ext.analysis.checks import Check
 from lhotse_ext.analysis.clips import Clip, Word, malformed
-
-_OVERHANG_SECONDS = 0.1  # Corpora round their segments' times.
+from lhotse_ext.transcripts import overhangs
 
 
 def read_supervisions(clip: Clip, cut: Cut) -> None:
@@ -24,7 +23,7 @@ def read_supervisions(clip: Clip, cut: Cut) -> None:
             clip.faults.append(malformed("text", each.text, "a string"))
         elif text := (each.text or "").strip():
             texts.append(text)
-            if each.start < -_OVERHANG_SECONDS or each.end > cut.duration + _OVERHANG_SECONDS:
+            if overhangs(each, cut):
                 span = f"{each.start:.2f} to {each.end:.2f} s of a {cut.duration:.2f} s cut"
                 clip.faults.append((Check.TEXT_BEYOND_CUT, "text", span))
                 continue  # Its words would only repeat that fault.

@@ -9,12 +9,11 @@ from statistics import fmean
 from lhotse_ext.corpora.names import has_audio_suffix
 from lhotse_ext.corpora.rows import Table
 from lhotse_ext.errors import DataError
+from lhotse_ext.transcripts import UNSPACED
 
 _log = logging.getLogger(__name__)
 _NUMBER = re.compile(r"[-+]?[\d.,:]+")
 _LANGUAGE = re.compile(r"[a-z]{2}([-_][A-Za-z]{2})?|[A-Z]{2}")
-# Scripts that put no spaces between words: Thai to Myanmar, kana, and Chinese characters.
-_UNSPACED = re.compile("[\u0e00-\u109f\u3040-\u30ff\u3400-\u9fff]")
 
 
 def guess_text(table: Table, audio: int, taken: set[int]) -> list[int]:
@@ -113,7 +112,7 @@ def _are_versions(table: Table, first: int, second: int) -> bool:
 
 def _is_phrase(cell: str) -> bool:
     words = cell.split()
-    if len(_UNSPACED.findall(cell)) > 4 or cell.endswith(tuple("?!。\uff1f\uff01")):
+    if len(UNSPACED.findall(cell)) > 4 or cell.endswith(tuple("?!。\uff1f\uff01")):
         return True
     is_name = len(words) <= 3 and not any(word[0].islower() for word in words)
     return (len(words) > 1 and not is_name) or (cell.endswith(".") and not cell[-2:].isupper())

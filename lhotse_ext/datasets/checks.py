@@ -6,6 +6,7 @@ Each check raises :class:`DataError` with the cause and the remedy. None reads a
 from lhotse.cut import Cut
 
 from lhotse_ext.errors import DataError
+from lhotse_ext.transcripts import overhangs
 
 
 def transcript(cut: Cut) -> str:
@@ -15,7 +16,7 @@ def transcript(cut: Cut) -> str:
     """
     spoken = sorted((each for each in cut.supervisions if (each.text or "").strip()), key=lambda s: s.start)
     for each in spoken:
-        if each.start < -0.1 or each.end > cut.duration + 0.1:
+        if overhangs(each, cut):
             raise DataError(
                 f"The transcript covers {each.start:g} to {each.end:g} s of a cut that lasts {cut.duration:g} s, "
                 "so some of its words are not heard. Use cuts.trim_to_supervisions(), or remove the cut."

@@ -262,3 +262,9 @@ def test_pairs_by_column_number(read, column):
     columns = {"id": 1, "source_audio": 2, "source_text": 3, "target_audio": 4, "target_text": 5}
     corpus = read("p1|a1|Why?|a2|Because.\n", columns=columns)
     assert (column(corpus, part="source"), column(corpus, part="target")) == ({"p1": "Why?"}, {"p1": "Because."})
+
+
+@pytest.mark.parametrize("texts", [("今天天气很好", "我们去公园吧"), ("ថ្ងៃនេះអាកាសធាតុល្អ", "យើងទៅផ្សារជាមួយគ្នា")])
+def test_a_script_without_spaces_is_told_from_a_speaker(read, column, texts):
+    corpus = read(f"a1|ann|{texts[0]}\na2|bob|{texts[1]}\n")
+    assert (tuple(column(corpus).values()), list(column(corpus, "speaker").values())) == (texts, ["ann", "bob"])

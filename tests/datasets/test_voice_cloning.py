@@ -16,12 +16,12 @@ from transformers import AutoTokenizer
 
 from lhotse_ext import ConfigError, DataError, extract
 from lhotse_ext.cli.export_chatterbox import chatterbox
+from lhotse_ext.datasets.chatterbox_text import chatterbox_text
 from lhotse_ext.datasets.voice_cloning import VoiceCloningDataset
 from lhotse_ext.exchange.chatterbox import export_chatterbox
 from lhotse_ext.extractors.s3 import S3Extractor, S3ExtractorConfig
 from lhotse_ext.extractors.speaker import SpeakerExtractor, SpeakerExtractorConfig
 from lhotse_ext.models.s3_untrained import write_untrained_chatterbox
-from lhotse_ext.text import chatterbox_text
 from tests.support import write_cuts
 
 GPT2 = "openai-community/gpt2"
