@@ -10,7 +10,8 @@ import pytest
 ROOT = Path(__file__).parents[1]
 LAYERS = [
     "errors",
-    "files audio_files configs extras transcripts",
+    "files audio_files yaml_files extras transcripts",
+    "configs",
     "audio fields tokens pt_lists text corpora models",
     "extractors alignment datasets analysis",
     "extraction exchange training",

@@ -5,8 +5,9 @@ from typing import Literal
 import pytest
 import yaml
 
-from lhotse_ext.configs import MAX_YAML_BYTES, MAX_YAML_DEPTH, check_keys, from_mapping, load_yaml
+from lhotse_ext.configs import check_keys, from_mapping, load_yaml
 from lhotse_ext.errors import ConfigError
+from lhotse_ext.yaml_files import MAX_YAML_BYTES, MAX_YAML_DEPTH
 
 
 @dataclass
