@@ -134,18 +134,6 @@ class UnreadablePart(Exception):
     """A manifest breaks off."""
 
 
-def side_of(part: str) -> str:
-    """``"source"``, ``"target"``, or empty for a part that is not half of a pair."""
-    side = part.rpartition("_")[2]
-    return side if side in ("source", "target") else ""
-
-
-def partner_of(part: str) -> str | None:
-    """The name of the other half of a pair."""
-    side = side_of(part)
-    return part.removesuffix(side) + ("target" if side == "source" else "source") if side else None
-
-
 def as_array(value: Any) -> np.ndarray | None:
     """A tensor, array or list of real numbers as an array, sharing its memory if it can; else None."""
     try:

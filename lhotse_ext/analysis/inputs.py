@@ -4,7 +4,6 @@ import gzip
 import json
 import os
 import re
-import tarfile
 import zipfile
 import zlib
 from collections.abc import Iterator, Mapping
@@ -17,9 +16,10 @@ from lhotse import CutSet
 from lhotse.cut import Cut
 
 from lhotse_ext.analysis import pt_items
-from lhotse_ext.analysis.clips import Clip, Dataset, Part, UnreadablePart, partner_of
+from lhotse_ext.analysis.clips import Clip, Dataset, Part, UnreadablePart
 from lhotse_ext.analysis.cuts import read_clip
-from lhotse_ext.corpora.manifests import MALFORMED, SHARD, manifest_kind, open_cuts, open_shar
+from lhotse_ext.corpora.corpus import partner_of
+from lhotse_ext.corpora.manifests import UNREADABLE, is_shar, manifest_kind, open_cuts, open_shar
 from lhotse_ext.errors import ConfigError, DataError, Rejection
 from lhotse_ext.fields import close_files
 from lhotse_ext.pt_lists import load_pt_list
@@ -27,7 +27,6 @@ from lhotse_ext.pt_lists import load_pt_list
 Source: TypeAlias = CutSet | str | os.PathLike[str]
 
 _MANIFEST = re.compile(r"cuts(?:_(.+))?\.jsonl(?:\.gz)?")
-_BROKEN_FILE = (*MALFORMED, OSError, EOFError, zlib.error, tarfile.TarError)
 _CUTS_PER_REOPENING = 256  # HDF5 caches the index of every array that was read, until the file is closed.
 
 
@@ -52,8 +51,8 @@ def open_dataset(source: Source, target: Source | None, max_samples: int | None)
     # A source comes before its target.
     reader = _Reader(dataset, max_samples)
     for part in sorted(cuts):
-        is_shar = isinstance(path := found[part], Path) and path.is_dir()
-        dataset.parts.append(Part(part, partial(reader.clips, part, _readable(cuts[part], is_shar))))
+        in_shar = isinstance(path := found[part], Path) and path.is_dir()
+        dataset.parts.append(Part(part, partial(reader.clips, part, _readable(cuts[part], in_shar))))
     return dataset
 
 
@@ -96,7 +95,7 @@ def _with_ids(cuts: Iterator[Cut], wanted: set[str]) -> Iterator[Cut]:
                 return
 
 
-def _readable(cuts: CutSet, is_shar: bool) -> Iterator[Cut]:
+def _readable(cuts: CutSet, in_shar: bool) -> Iterator[Cut]:
     """The cuts up to the first that Lhotse cannot read, and then :class:`UnreadablePart`."""
     count = 0
     try:
@@ -106,9 +105,9 @@ def _readable(cuts: CutSet, is_shar: bool) -> Iterator[Cut]:
             count += 1
             yield cut
         # Where a tar file ends early, Lhotse passes over the rest of its shard in silence.
-        if is_shar and count < (listed := len(cuts)):
+        if in_shar and count < (listed := len(cuts)):
             raise UnreadablePart(f"the tar files hold only {count:,} of the {listed:,} cuts")
-    except _BROKEN_FILE as error:
+    except UNREADABLE as error:
         raise UnreadablePart(f"the manifest breaks off after {count:,} cuts ({error!r:.150})") from error
 
 
@@ -155,7 +154,7 @@ def _parts(source: Source) -> Mapping[str, CutSet | Path]:
     names = sorted(each.name for each in path.iterdir())
     if parts := {match[1] or "": path / match[0] for match in map(_MANIFEST.fullmatch, names) if match}:
         return parts
-    if any(SHARD.fullmatch(name) and name.startswith("cuts.") for name in names):
+    if is_shar(names):
         return {"": path}
     if "job.json" in names:
         raise DataError(f"The extraction in {path} has not finished. Run the same command again to go on.")

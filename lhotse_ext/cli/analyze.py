@@ -8,17 +8,17 @@ from typing import Any
 import click
 
 from lhotse_ext import analysis
+from lhotse_ext.cli.cut_arguments import EXISTING
 from lhotse_ext.corpora.manifests import manifest_kind
 
-_INPUT = click.Path(exists=True, path_type=Path)
 _REPORT = click.Path(dir_okay=False, path_type=Path)
 _DATA_SUFFIXES = (".jsonl", ".gz", ".pt", ".pth", ".h5")
 
 
 @click.command()
-@click.argument("path", type=_INPUT, required=False)
-@click.argument("target_cuts", type=_INPUT, required=False)
-@click.option("--path", "named_path", type=_INPUT, metavar="FILE", help="Another way to give PATH.")
+@click.argument("path", type=EXISTING, required=False)
+@click.argument("target_cuts", type=EXISTING, required=False)
+@click.option("--path", "named_path", type=EXISTING, metavar="FILE", help="Another way to give PATH.")
 @click.option("--max-samples", type=click.IntRange(min=1), metavar="N", help="Read only the first N samples.")
 @click.option("--quick", is_flag=True, help="Skip the alignment and cross-field sections.")
 @click.option("--allow-untrained", is_flag=True, help="Make untrained weights a warning, not an error.")

@@ -18,6 +18,7 @@ from lhotse_ext.analysis import analyze
 from lhotse_ext.audio import read_cut
 from lhotse_ext.cli.analyze import print_report
 from lhotse_ext.cli.corpus_options import corpus_options, print_rejections
+from lhotse_ext.cli.cut_arguments import EXISTING
 from lhotse_ext.corpora import CorpusOptions, prepare
 from lhotse_ext.corpora.corpus import paired_parts
 from lhotse_ext.errors import DataError
@@ -36,7 +37,7 @@ _UNTRAINED = "UNTRAINED SNAC weights were used: the codes have the right form, b
 
 @click.command()
 @click.argument("output_dir", required=False, type=click.Path(file_okay=False, path_type=Path))
-@click.option("--corpus", type=click.Path(exists=True, path_type=Path), help="Use the start of your own corpus.")
+@click.option("--corpus", type=EXISTING, help="Use the start of your own corpus.")
 @corpus_options
 def demo(output_dir: Path | None, corpus: Path | None, options: CorpusOptions) -> None:
     """Run everything on a small corpus, in about a minute.

@@ -7,6 +7,7 @@ from typing import Any
 import click
 
 from lhotse_ext.cli.cut_arguments import EXISTING, read_part
+from lhotse_ext.corpora.writing import manifest_path
 from lhotse_ext.datasets.orpheus import DEFAULT_TOKENIZER, OrpheusDataset
 from lhotse_ext.exchange.orpheus import export_orpheus
 from lhotse_ext.exchange.speech_to_speech_export import export_speech_to_speech
@@ -65,7 +66,7 @@ def speech_to_speech(
 
     CUTS is the questions' manifest, or a folder with cuts_source.jsonl.gz and cuts_target.jsonl.gz.
     """
-    if target_cuts is None and not (cuts / "cuts_target.jsonl.gz").is_file():
+    if target_cuts is None and not manifest_path(cuts, "target").is_file():
         raise click.UsageError("Name the answers with --target-cuts, or give a folder that has both sides.")
     questions, answers = read_part(cuts, "source"), read_part(target_cuts or cuts, "target")
     click.echo(export_speech_to_speech(questions, answers, output, tokenizer=tokenizer, max_bytes=max_size))

@@ -6,6 +6,7 @@ from typing import Any
 import click
 
 from lhotse_ext.cli.cut_arguments import EXISTING, read_part
+from lhotse_ext.datasets.voice_cloning import DEFAULT_TOKENIZER
 from lhotse_ext.exchange.chatterbox import export_chatterbox
 
 
@@ -15,7 +16,7 @@ from lhotse_ext.exchange.chatterbox import export_chatterbox
 @click.option(
     "--tokenizer",
     metavar="MODEL",
-    default="ResembleAI/chatterbox",
+    default=DEFAULT_TOKENIZER,
     show_default=True,
     help="The text tokenizer: a hub name, a folder or a tokenizer.json.",
 )

@@ -9,13 +9,13 @@ from typing import Any
 
 import click
 
+from lhotse_ext.cli.cut_arguments import EXISTING
 from lhotse_ext.corpora.writing import manifest_path
 from lhotse_samplers import CutPairsSampler, SingleCutSampler
+from lhotse_samplers.budget import UNITS
 from lhotse_samplers.summary import Summary, summarize
 
-_MANIFEST = click.Path(exists=True, path_type=Path)
 _COUNT: click.ParamType = click.IntRange(min=1)
-_UNITS = ("duration", "frames", "samples", "tokens")
 
 
 def _seconds(context: click.Context, option: click.Parameter, value: float | None) -> float | None:
@@ -35,8 +35,8 @@ _NUMBER: dict[str, Any] = {"type": _COUNT, "metavar": "N"}
 
 
 @click.command()
-@click.argument("cuts", type=_MANIFEST)
-@click.argument("target_cuts", type=_MANIFEST, required=False)
+@click.argument("cuts", type=EXISTING)
+@click.argument("target_cuts", type=EXISTING, required=False)
 @click.option("--max-duration", **_SECONDS, help="The most audio in a batch.")
 @click.option("--max-frames", **_FRAMES, help="The most frames of the features, or of FIELD. Repeatable.")
 @click.option("--max-samples", **_NUMBER, help="The most audio samples in a batch.")
@@ -65,7 +65,7 @@ def plan(cuts: Path, target_cuts: Path | None, epoch: int, **options: Any) -> No
     paths = [manifest_path(path, "") if path.is_dir() else path for path in (cuts, target_cuts) if path]
     if target_cuts:
         options["max_target_duration"] = options["max_target_duration"] or options["max_duration"]
-        options.update({f"max_source_{unit}": options.pop(f"max_{unit}") for unit in _UNITS})
+        options.update({f"max_source_{unit}": options.pop(f"max_{unit}") for unit in UNITS})
     given = {name: value for name, value in options.items() if value is not None}
     try:
         sampler = (CutPairsSampler if target_cuts else SingleCutSampler)(*paths, rank=0, **given)

@@ -6,11 +6,12 @@ import click
 from lhotse import CutSet
 
 from lhotse_ext.cli.corpus_options import corpus_options, print_rejections
+from lhotse_ext.cli.cut_arguments import EXISTING
 from lhotse_ext.corpora import CorpusOptions, writing
 
 
 @click.command()
-@click.argument("corpus", type=click.Path(exists=True, path_type=Path))
+@click.argument("corpus", type=EXISTING)
 @click.argument("output_dir", type=click.Path(file_okay=False, path_type=Path))
 @corpus_options
 def prepare(corpus: Path, output_dir: Path, options: CorpusOptions) -> None:

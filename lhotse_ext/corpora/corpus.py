@@ -1,10 +1,11 @@
-"""What reading a corpus gives."""
+"""What reading a corpus gives, and how its parts are named."""
 
 from collections.abc import Collection
 from dataclasses import dataclass, field
 
 from lhotse import CutSet
 
+from lhotse_ext.corpora.names import SIDES
 from lhotse_ext.errors import Rejection
 
 
@@ -27,7 +28,19 @@ def part_name(*names: str) -> str:
     return "_".join(filter(None, names))
 
 
+def side_of(part: str) -> str:
+    """``"source"``, ``"target"``, or empty for a part that is not half of a pair."""
+    side = part.rpartition("_")[2]
+    return side if side in SIDES else ""
+
+
+def partner_of(part: str) -> str | None:
+    """The name of the other half of a pair."""
+    side = side_of(part)
+    return part.removesuffix(side) + ("target" if side == "source" else "source") if side else None
+
+
 def paired_parts(parts: Collection[str]) -> list[tuple[str, str]]:
     """The names of the parts that are the two sides of the same pairs, source first."""
-    splits = [part.removesuffix("source") for part in parts if part == "source" or part.endswith("_source")]
-    return [(f"{split}source", f"{split}target") for split in splits if f"{split}target" in parts]
+    partners = {part: partner_of(part) for part in parts if side_of(part) == "source"}
+    return [(source, target) for source, target in partners.items() if target and target in parts]

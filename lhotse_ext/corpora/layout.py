@@ -8,7 +8,7 @@ from typing import Literal, NamedTuple
 
 from lhotse_ext.corpora.aishell import find_aishell
 from lhotse_ext.corpora.corpus import part_name
-from lhotse_ext.corpora.manifests import SHARD, manifest_kind
+from lhotse_ext.corpora.manifests import SHARD, is_shar, manifest_kind
 from lhotse_ext.corpora.names import SIDES, SPLITS, fold_case, is_paperwork, is_visible, split_audio_suffix
 from lhotse_ext.corpora.sidecars import is_sidecar, walk_clips
 from lhotse_ext.errors import ConfigError, DataError
@@ -68,7 +68,7 @@ def _in_folder(folder: Path, depth: int) -> list[Source]:
     by_name = {path.name.lower(): path for path in files}
     if main := next((by_name[name] for name in _MAIN_TABLES if name in by_name), None):
         return find_sources(main)
-    if any(SHARD.fullmatch(path.name) and path.name.startswith("cuts.") for path in files):
+    if is_shar(path.name for path in files):
         return [Source("shar", folder)]
     if manifests := _manifests(files, "cuts") or _manifests(files, "recordings"):
         return manifests

@@ -5,7 +5,7 @@ import json
 import re
 import tarfile
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Literal
 
@@ -20,6 +20,8 @@ SHARD = re.compile(r"([^.]+)\.\d+\.(jsonl|jsonl\.gz|tar)")
 
 #: What Lhotse raises for an object that is not the manifest it expects.
 MALFORMED = (AssertionError, AttributeError, LookupError, TypeError, ValueError)
+#: Those, and what a file that is damaged or cut short raises.
+UNREADABLE = (*MALFORMED, OSError, EOFError, zlib.error, tarfile.TarError)
 
 
 def manifest_kind(path: Path) -> Literal["cuts", "recordings", "supervisions"] | None:
@@ -48,7 +50,7 @@ def open_cuts(path: Path) -> CutSet:
     """Open a cut manifest, lazily if it is JSON Lines."""
     try:
         cuts = CutSet.from_file(path.absolute())
-    except (*MALFORMED, OSError, EOFError, zlib.error) as error:
+    except UNREADABLE as error:
         raise DataError(f"Lhotse cannot read the cuts in {path} ({error!r}). Write the file again.") from None
     if not isinstance(cuts, CutSet):
         raise DataError(f"{path} holds no cuts. Write the file again.")
@@ -62,9 +64,14 @@ def checked_cuts(cuts: CutSet) -> Iterator[Cut]:
         for cut in cuts:
             yield cut
             count += 1
-    except (*MALFORMED, OSError, EOFError, zlib.error, tarfile.TarError) as error:
+    except UNREADABLE as error:
         origin = getattr(cuts.data, "path", "The input")
         raise DataError(f"{origin}: cut {count + 1} is damaged ({error!r}). Write the manifest again.") from error
+
+
+def is_shar(names: Iterable[str]) -> bool:
+    """Whether a folder with these file names is a Shar folder."""
+    return any(SHARD.fullmatch(name) and name.startswith("cuts.") for name in names)
 
 
 def open_shar(folder: Path) -> CutSet:

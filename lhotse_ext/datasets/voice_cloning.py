@@ -18,6 +18,8 @@ from lhotse_ext.errors import ConfigError, DataError
 from lhotse_ext.fields import check_field, load_field
 from lhotse_ext.tokens import TokenLayout
 
+DEFAULT_TOKENIZER = "ResembleAI/chatterbox"
+
 _SPACE, _UNKNOWN = "[SPACE]", "[UNK]"
 
 
@@ -45,7 +47,7 @@ class VoiceCloningDataset(CutDataset):
 
     def __init__(
         self,
-        tokenizer: str | os.PathLike[str] = "ResembleAI/chatterbox",
+        tokenizer: str | os.PathLike[str] = DEFAULT_TOKENIZER,
         *,
         turbo: bool | None = None,
         codec: str = "s3",

@@ -14,7 +14,7 @@ from lhotse.cut import Cut
 from tqdm import tqdm
 
 from lhotse_ext.audio import read_cut
-from lhotse_ext.datasets.voice_cloning import VoiceCloningDataset
+from lhotse_ext.datasets.voice_cloning import DEFAULT_TOKENIZER, VoiceCloningDataset
 from lhotse_ext.errors import ConfigError, DataError
 from lhotse_ext.exchange.file_names import file_stem
 from lhotse_ext.exchange.outcome import Outcome
@@ -31,7 +31,7 @@ _log = logging.getLogger(__name__)
 def export_chatterbox(
     cuts: Iterable[Cut],
     output_dir: str | os.PathLike[str],
-    tokenizer: str | os.PathLike[str] = "ResembleAI/chatterbox",
+    tokenizer: str | os.PathLike[str] = DEFAULT_TOKENIZER,
     *,
     s3: str | os.PathLike[str] | None = None,
     **options: Any,

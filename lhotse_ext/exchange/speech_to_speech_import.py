@@ -14,6 +14,8 @@ from lhotse import Features, MonoCut, SupervisionSegment
 from lhotse.supervision import AlignmentItem
 
 from lhotse_ext import fields
+from lhotse_ext.corpora.names import SIDES
+from lhotse_ext.corpora.writing import manifest_path
 from lhotse_ext.errors import ConfigError
 from lhotse_ext.exchange.outcome import Outcome
 from lhotse_ext.exchange.speech_to_speech_item import ORIGINAL, Content, read_features
@@ -45,7 +47,7 @@ def import_speech_to_speech(
     """
     paths = [Path(each).expanduser() for each in ([files] if isinstance(files, str | os.PathLike) else files)]
     folder = Path(output_dir).expanduser().resolve()
-    outcome = Outcome([folder / "cuts_source.jsonl.gz", folder / "cuts_target.jsonl.gz"])
+    outcome = Outcome([manifest_path(folder, side) for side in SIDES])
     if taken := next((path for path in (folder / "job.json", *outcome.files) if path.exists()), None):
         raise ConfigError(f"{taken} exists already. Import into a new folder.")
     pairs: dict[str, tuple[MonoCut, MonoCut]] = {}

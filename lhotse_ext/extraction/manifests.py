@@ -14,7 +14,7 @@ from lhotse.cut.data import DataCut
 from lhotse.utils import fastcopy
 
 from lhotse_ext import fields
-from lhotse_ext.corpora.corpus import paired_parts
+from lhotse_ext.corpora.corpus import partner_of
 from lhotse_ext.corpora.writing import manifest_path
 from lhotse_ext.errors import DataError, Rejection, describe_rejections
 from lhotse_ext.extraction.job import Job
@@ -119,9 +119,8 @@ def _failed_cuts(
             key = audio_key(cut, job.folder)
             if key in failures and not all(key in stored[name] for name in wanted):
                 failed[part, cut.id] = Rejection(cut.id, failures[key], part or None)
-    other_side = {part: other for pair in paired_parts(parts) for part, other in (pair, pair[::-1])}
     for part, cut_id in list(failed):
-        if other := other_side.get(part):
+        if (other := partner_of(part)) and other in parts:
             failed.setdefault((other, cut_id), Rejection(cut_id, f"Its {part} cut was rejected.", other))
     return failed, len(failed) < total
 
