@@ -44,10 +44,3 @@ class CorpusOptions:
                 raise ConfigError(
                     f"--encoding {self.encoding!r} is unknown. Use a name such as utf-8, cp1252 or gb18030."
                 ) from None
-
-    def refuse_unused(self, corpus: str, *, used: tuple[str, ...] = ()) -> None:
-        """Raise ConfigError if an option other than ``used`` is set: it would do nothing to ``corpus``."""
-        for name, value in vars(self).items():
-            if name not in used and value is not None and value != {}:
-                flag = "--column" if name == "columns" else f"--{name.replace('_', '-')}"
-                raise ConfigError(f"{flag} does not apply to {corpus}. Leave it out.")

@@ -12,7 +12,7 @@ from lhotse_ext.corpora.options import CorpusOptions
 from lhotse_ext.corpora.recordings import join_manifests
 from lhotse_ext.corpora.sidecars import read_sidecars
 from lhotse_ext.corpora.tables import read_table
-from lhotse_ext.errors import DataError, describe_rejections
+from lhotse_ext.errors import ConfigError, DataError, describe_rejections
 
 _log = logging.getLogger(__name__)
 
@@ -53,17 +53,25 @@ def _read_source(source: Source, options: CorpusOptions) -> Corpus:
         case "table":
             return build_corpus(read_table(source.path, options, source.part))
         case "sidecars":
-            options.refuse_unused(f"{source.path}, a folder with no table", used=("encoding",))
+            _refuse_unused(options, f"{source.path}, a folder with no table", used=("encoding",))
             return build_corpus(read_sidecars(source.path, options.encoding, source.part))
         case "aishell":
-            options.refuse_unused(f"AISHELL-1 in {source.path}", used=("encoding",))
+            _refuse_unused(options, f"AISHELL-1 in {source.path}", used=("encoding",))
             return build_corpus(read_aishell(source.path, options.encoding))
         case "recordings":
-            options.refuse_unused(f"the Lhotse manifest {source.path}", used=("audio_dir", "encoding"))
+            _refuse_unused(options, f"the Lhotse manifest {source.path}", used=("audio_dir", "encoding"))
             return join_manifests(source.path, source.supervisions, options, source.part)
         case "cuts":
-            options.refuse_unused(f"the Lhotse cuts in {source.path}")
+            _refuse_unused(options, f"the Lhotse cuts in {source.path}")
             return Corpus({source.part: open_cuts(source.path)})
         case "shar":
-            options.refuse_unused(f"the Shar folder {source.path}")
+            _refuse_unused(options, f"the Shar folder {source.path}")
             return Corpus({source.part: open_shar(source.path)})
+
+
+def _refuse_unused(options: CorpusOptions, corpus: str, *, used: tuple[str, ...] = ()) -> None:
+    """Raise ConfigError if an option other than ``used`` is set: it would do nothing to ``corpus``."""
+    for name, value in vars(options).items():
+        if name not in used and value is not None and value != {}:
+            flag = "--column" if name == "columns" else f"--{name.replace('_', '-')}"
+            raise ConfigError(f"{flag} does not apply to {corpus}. Leave it out.")
