@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any, Literal, TypeVar
 
 from lhotse_ext.errors import ConfigError
+from lhotse_ext.files import user_path
 from lhotse_ext.yaml_files import read_yaml
 
 Config = TypeVar("Config")
@@ -94,7 +95,8 @@ def _convert(value: Any, hint: Any, where: str) -> Any:
 def _respell(value: Any, kind: type) -> Any:
     """``value`` as a ``kind``, or None if it does not spell one."""
     if kind in (str, Path):
-        return kind(value) if isinstance(value, str | Path) else None
+        convert = user_path if kind is Path else str
+        return convert(value) if isinstance(value, str | Path) else None
     text = str(value).strip().lower()
     if kind is bool:
         return _TRUTH.get(text)

@@ -22,6 +22,11 @@ UNWRITABLE: dict[int | None, str] = {
 }
 
 
+def user_path(path: str | os.PathLike[str]) -> Path:
+    """A path as a user gave it, with ``~`` for the home folder."""
+    return Path(os.path.expanduser(path))  # noqa: PTH111 (pathlib's raises on a file named ``~old``)
+
+
 def sync(path: Path) -> None:
     """Force a closed file, or a folder's list of names, onto the disk."""
     if os.name == "nt":  # Windows can sync neither a folder nor a file opened for reading.

@@ -3,10 +3,9 @@
 import json
 import os
 from collections.abc import Iterable
-from pathlib import Path
 
 from lhotse_ext.errors import ConfigError, DataError
-from lhotse_ext.files import replacing
+from lhotse_ext.files import replacing, user_path
 
 
 class CharacterVocabulary:
@@ -40,13 +39,13 @@ class CharacterVocabulary:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         content = json.dumps({"format": self._FORMAT, "characters": self.characters}, ensure_ascii=False)
-        with replacing(Path(path)) as scratch:
+        with replacing(user_path(path)) as scratch:
             scratch.write_text(content + "\n", encoding="utf-8")
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> "CharacterVocabulary":
         try:
-            content = json.loads(Path(path).read_bytes())
+            content = json.loads(user_path(path).read_bytes())
             if (version := content["format"]) != cls._FORMAT:
                 raise ValueError(f"it has format {version!r}, and this release reads {cls._FORMAT}")
             characters = content["characters"]

@@ -1,5 +1,6 @@
 import time
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Literal
 
 import pytest
@@ -7,6 +8,7 @@ import yaml
 
 from lhotse_ext.configs import check_keys, from_mapping, load_yaml
 from lhotse_ext.errors import ConfigError
+from lhotse_ext.training import TrainingConfig
 from lhotse_ext.yaml_files import MAX_YAML_BYTES, MAX_YAML_DEPTH
 
 
@@ -152,3 +154,7 @@ def test_missing_key_and_wrong_shape():
         from_mapping(Settings, {}, "here")
     with pytest.raises(ConfigError, match="here: whisper: expected lines of 'key: value'"):
         from_mapping(Job, {"whisper": "tiny"}, "here")
+
+
+def test_a_path_may_start_at_the_home_folder():
+    assert from_mapping(TrainingConfig, {"output_dir": "~/exp"}, "here").output_dir == Path.home() / "exp"

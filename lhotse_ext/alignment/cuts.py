@@ -18,7 +18,7 @@ from lhotse_ext.alignment.base import Aligner
 from lhotse_ext.alignment.journal import Journal
 from lhotse_ext.audio import read_cut
 from lhotse_ext.errors import ConfigError, DataError
-from lhotse_ext.files import write_jsonl, writing_in
+from lhotse_ext.files import user_path, write_jsonl, writing_in
 from lhotse_ext.models.devices import choose_device
 from lhotse_ext.models.sources import ModelSource
 from lhotse_ext.transcripts import overhangs
@@ -68,10 +68,10 @@ def align(
     :param cache: a file that remembers the words of each clip and transcript, so that later calls skip them.
     :raises DataError: no cut has words afterwards. Nothing is written then.
     """
-    output = Path(output).expanduser()
+    output = user_path(output)
     if not output.name.endswith((".jsonl", ".jsonl.gz")):
         raise ConfigError(f"{output} must end in .jsonl or .jsonl.gz, so that Lhotse can open it.")
-    journal = Path(cache) if cache else output.with_name(f".{output.name}.unfinished")
+    journal = user_path(cache) if cache else output.with_name(f".{output.name}.unfinished")
     run = _Run(os.fspath(model), device, language, overwrite, Journal(journal, os.fspath(model)))
 
     def rows() -> Iterator[dict[str, Any]]:

@@ -15,6 +15,7 @@ from lhotse_ext.analysis.sections.agreement import compare_samples
 from lhotse_ext.analysis.survey import survey
 from lhotse_ext.corpora.corpus import partner_of, side_of
 from lhotse_ext.errors import ConfigError
+from lhotse_ext.files import user_path
 
 
 def analyze(
@@ -45,7 +46,7 @@ def analyze(
     if write_clean is not None and (quick or max_samples):
         raise ConfigError("A clean copy needs every check of every sample. Drop --quick and --max-samples.")
     dataset = open_dataset(data, target_cuts, max_samples)
-    outputs = None if write_clean is None else cleaning.output_paths(dataset, Path(write_clean).expanduser())
+    outputs = None if write_clean is None else cleaning.output_paths(dataset, user_path(write_clean))
 
     with closing(Ledger([Check.UNTRAINED_WEIGHTS] if allow_untrained else [])) as ledger:
         surveys = {part.name: survey(part, ledger, quick) for part in dataset.parts}

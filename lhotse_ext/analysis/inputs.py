@@ -22,6 +22,7 @@ from lhotse_ext.corpora.corpus import partner_of
 from lhotse_ext.corpora.manifests import UNREADABLE, is_shar, manifest_kind, open_cuts, open_shar
 from lhotse_ext.errors import ConfigError, DataError, Rejection
 from lhotse_ext.fields import close_files
+from lhotse_ext.files import user_path
 from lhotse_ext.pt_lists import load_pt_list
 
 Source: TypeAlias = CutSet | str | os.PathLike[str]
@@ -113,7 +114,7 @@ def _readable(cuts: CutSet, in_shar: bool) -> Iterator[Cut]:
 
 def rejections(dataset: Dataset) -> Iterator[Rejection]:
     """What ``prepare`` or ``extract`` left out of the folder, if the dataset is one."""
-    path = Path(dataset.name).expanduser() / "rejected.jsonl"
+    path = user_path(dataset.name) / "rejected.jsonl"
     if not (dataset.files and path.is_file()):
         return
     with path.open("rb") as lines:
@@ -139,7 +140,7 @@ def failed_checksum(path: Path) -> str | None:
 def _path(source: object) -> Path:
     if not isinstance(source, str | os.PathLike):
         raise ConfigError(f"Expected a CutSet or a path, not a {type(source).__name__}.")
-    path = Path(source).expanduser()
+    path = user_path(source)
     if not path.exists():
         raise ConfigError(f"{path} does not exist. Give an extraction folder, a cut manifest or a .pt list.")
     return path

@@ -10,7 +10,7 @@ from lhotse_ext.analysis import terminal
 from lhotse_ext.analysis.findings import Finding
 from lhotse_ext.analysis.survey import Sound
 from lhotse_ext.errors import ConfigError
-from lhotse_ext.files import replacing
+from lhotse_ext.files import replacing, user_path
 
 FORMAT = 1
 
@@ -59,7 +59,7 @@ class Report:
         return terminal.render(self.to_dict(), color)
 
     def write_json(self, path: str | os.PathLike[str]) -> None:
-        _write(Path(path), json.dumps(self.to_dict(), indent=2, allow_nan=False) + "\n")
+        _write(user_path(path), json.dumps(self.to_dict(), indent=2, allow_nan=False) + "\n")
 
     def write_html(self, path: str | os.PathLike[str], snac: str | os.PathLike[str] | None = None) -> None:
         """Write one page that needs no other file, with plots and the first samples' audio.
@@ -69,7 +69,7 @@ class Report:
         """
         from lhotse_ext.analysis import page
 
-        _write(Path(path), page.render(self.to_dict(), self._sounds, os.fspath(snac) if snac else None))
+        _write(user_path(path), page.render(self.to_dict(), self._sounds, os.fspath(snac) if snac else None))
 
     def __str__(self) -> str:
         return self.to_text()

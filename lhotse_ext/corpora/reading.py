@@ -13,6 +13,7 @@ from lhotse_ext.corpora.recordings import join_manifests
 from lhotse_ext.corpora.sidecars import read_sidecars
 from lhotse_ext.corpora.tables import read_table
 from lhotse_ext.errors import ConfigError, DataError, describe_rejections
+from lhotse_ext.files import user_path
 
 _log = logging.getLogger(__name__)
 
@@ -26,7 +27,8 @@ def read_corpus(path: str | Path, options: CorpusOptions | None = None) -> Corpu
     :raises DataError: if the corpus is ambiguous or none of it is usable.
     :raises ConfigError: if ``path`` does not exist or an option does not fit the corpus.
     """
-    return read_sources(Path(path), find_sources(Path(path)), options or CorpusOptions())
+    path = user_path(path)
+    return read_sources(path, find_sources(path), options or CorpusOptions())
 
 
 def read_sources(path: Path, sources: list[Source], options: CorpusOptions) -> Corpus:

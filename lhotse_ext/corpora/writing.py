@@ -9,7 +9,7 @@ from lhotse_ext.corpora.manifests import checked_cuts
 from lhotse_ext.corpora.options import CorpusOptions
 from lhotse_ext.corpora.reading import read_sources
 from lhotse_ext.errors import ConfigError
-from lhotse_ext.files import write_jsonl, writing_in
+from lhotse_ext.files import user_path, write_jsonl, writing_in
 
 
 def prepare(corpus: str | Path, output_dir: str | Path, *, options: CorpusOptions | None = None) -> Corpus:
@@ -30,7 +30,7 @@ def prepare(corpus: str | Path, output_dir: str | Path, *, options: CorpusOption
     :raises DataError: if the corpus is ambiguous, none of it is usable, or writing fails.
     :raises ConfigError: if a path or an option is wrong.
     """
-    path, output_dir = Path(corpus), Path(output_dir)
+    path, output_dir = user_path(corpus), user_path(output_dir)
     sources = find_sources(path)
     _check_call(sources, output_dir)
     result = read_sources(path, sources, options or CorpusOptions())

@@ -20,7 +20,7 @@ from lhotse_ext.exchange.file_names import file_stem
 from lhotse_ext.exchange.outcome import Outcome
 from lhotse_ext.extractors.s3 import S3Extractor, S3ExtractorConfig
 from lhotse_ext.fields import load_field
-from lhotse_ext.files import replacing, writing_in
+from lhotse_ext.files import replacing, user_path, writing_in
 from lhotse_ext.models.mel import SAMPLING_RATE
 from lhotse_ext.models.s3 import count_tokens
 from lhotse_ext.models.sources import read_torch_file
@@ -48,7 +48,7 @@ def export_chatterbox(
     :return: the files written by this call, and the count of all that are now up to date.
     :raises DataError: no cut is usable, or ``output_dir`` cannot be written to.
     """
-    clips, folder, outcome = _Clips(tokenizer, s3, **options), Path(output_dir), Outcome()
+    clips, folder, outcome = _Clips(tokenizer, s3, **options), user_path(output_dir), Outcome()
     names: set[str] = set()
     with writing_in(folder):
         for cut in tqdm(cuts, unit=" clips", disable=None, leave=False):

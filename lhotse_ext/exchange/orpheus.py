@@ -15,7 +15,7 @@ from lhotse_ext.errors import DataError
 from lhotse_ext.exchange.outcome import Outcome
 from lhotse_ext.extras import require
 from lhotse_ext.fields import FORMAT, check_format
-from lhotse_ext.files import replacing, writing_in
+from lhotse_ext.files import replacing, user_path, writing_in
 from lhotse_ext.tokens import TokenLayout
 
 _METADATA = "lhotse_ext"
@@ -30,7 +30,7 @@ def export_orpheus(cuts: Iterable[Cut], dataset: OrpheusDataset, output: str | o
     :param output: a ``.parquet`` file, or a folder that gets ``train.parquet``.
     """
     arrow, parquet = (require(name, "parquet", "Writing Parquet") for name in ("pyarrow", "pyarrow.parquet"))
-    output = Path(output).expanduser()
+    output = user_path(output)
     outcome = Outcome([output if output.suffix == ".parquet" else output / "train.parquet"])
     types = {"input_ids": arrow.int32(), "labels": arrow.int64(), "attention_mask": arrow.int8()}  # As datasets' own.
     schema = arrow.schema({"id": arrow.string()} | {name: arrow.list_(kind) for name, kind in types.items()})

@@ -6,7 +6,6 @@ import pickle
 import re
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -18,7 +17,7 @@ from lhotse_ext.errors import ConfigError, DataError
 from lhotse_ext.exchange.outcome import Outcome
 from lhotse_ext.exchange.speech_to_speech_item import ORIGINAL, Content
 from lhotse_ext.fields import load_field
-from lhotse_ext.files import replacing, writing_in
+from lhotse_ext.files import replacing, user_path, writing_in
 from lhotse_ext.models.text_tokenizer import TextTokenizer
 from lhotse_ext.tokens import ORPHEUS
 
@@ -43,7 +42,7 @@ def export_speech_to_speech(
     :param max_bytes: split into files of at most this size, ``NAME-00000.pt`` and so on. An item that is larger
         gets a file of its own.
     """
-    output = Path(output).expanduser()
+    output = user_path(output)
     if output.suffix not in (".pt", ".pth"):
         raise ConfigError(f"{output} must end in .pt.")
     pairs = _joined(questions, answers)

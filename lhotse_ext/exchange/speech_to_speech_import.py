@@ -19,7 +19,7 @@ from lhotse_ext.corpora.writing import manifest_path
 from lhotse_ext.errors import ConfigError
 from lhotse_ext.exchange.outcome import Outcome
 from lhotse_ext.exchange.speech_to_speech_item import ORIGINAL, Content, read_features
-from lhotse_ext.files import replacing, write_jsonl, writing_in
+from lhotse_ext.files import replacing, user_path, write_jsonl, writing_in
 from lhotse_ext.pt_lists import load_pt_list
 from lhotse_ext.tokens import ORPHEUS, SNAC_FRAME_RATE
 
@@ -45,8 +45,8 @@ def import_speech_to_speech(
     The cuts have fields but no recordings, and last as long as their frames. Exporting them gives the same items
     again. An item that does not have the layout is left out and listed in ``rejected.jsonl``.
     """
-    paths = [Path(each).expanduser() for each in ([files] if isinstance(files, str | os.PathLike) else files)]
-    folder = Path(output_dir).expanduser().resolve()
+    paths = [user_path(each) for each in ([files] if isinstance(files, str | os.PathLike) else files)]
+    folder = user_path(output_dir).resolve()
     outcome = Outcome([manifest_path(folder, side) for side in SIDES])
     if taken := next((path for path in (folder / "job.json", *outcome.files) if path.exists()), None):
         raise ConfigError(f"{taken} exists already. Import into a new folder.")

@@ -10,7 +10,7 @@ from typing import Any
 
 from lhotse_ext.errors import DataError
 from lhotse_ext.extraction.job import read_fields
-from lhotse_ext.files import write_jsonl
+from lhotse_ext.files import user_path, write_jsonl
 
 
 def relocate(folder: str | os.PathLike[str]) -> list[Path]:
@@ -19,7 +19,7 @@ def relocate(folder: str | os.PathLike[str]) -> list[Path]:
     :return: the manifests, which were each rewritten atomically.
     :raises DataError: ``folder`` is not a finished extraction, or a shard is missing from it.
     """
-    folder = Path(folder).expanduser().resolve()
+    folder = user_path(folder).resolve()
     manifests = sorted(folder.glob("cuts*.jsonl.gz"))
     if not manifests or not (folder / "job.json").is_file():
         raise DataError(f"{folder} has no job.json and cuts.jsonl.gz. Give the folder that `extract` wrote.")

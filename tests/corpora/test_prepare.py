@@ -89,3 +89,11 @@ def test_command_refuses_a_malformed_column(corpus, tmp_path):
     result = CliRunner().invoke(command, [str(corpus), str(tmp_path / "out"), "--column", "text"])
     assert result.exit_code == 2
     assert "ROLE=COLUMN" in result.output
+
+
+def test_a_tilde_is_the_home_folder_unless_it_starts_a_name(corpus, tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.chdir(corpus)
+    prepare("~/corpus", "~/out")
+    prepare("~/corpus", "~old cuts")
+    assert contents(tmp_path / "out") == contents(corpus / "~old cuts")
