@@ -1,5 +1,6 @@
 """Text-to-speech sequences as Orpheus is trained on them."""
 
+import logging
 from typing import Any, NamedTuple
 
 from lhotse.cut import Cut
@@ -8,6 +9,7 @@ from lhotse.utils import fastcopy
 from lhotse_ext.datasets.batching import IGNORED, CutDataset
 from lhotse_ext.datasets.checks import check_length, transcript
 from lhotse_ext.datasets.interleaving import Word, without_repeats
+from lhotse_ext.datasets.mixed_weights import MixedWeights
 from lhotse_ext.datasets.spoken import Layout, aligned_words, choose_layout, count_frames, pad_sequences
 from lhotse_ext.errors import DataError
 from lhotse_ext.fields import load_field
@@ -15,6 +17,8 @@ from lhotse_ext.models.text_tokenizer import TextTokenizer
 
 #: Orpheus's own tokenizer, from a copy of the model that needs no login.
 DEFAULT_TOKENIZER = "unsloth/orpheus-3b-0.1-ft"
+
+_log = logging.getLogger(__name__)
 
 
 class OrpheusSequence(NamedTuple):
@@ -60,6 +64,8 @@ class OrpheusDataset(CutDataset):
         self.mask_prompt = mask_prompt
         self.remove_repeated_frames = remove_repeated_frames
         self.max_length = max_length
+        self._weights = MixedWeights()
+        self._warned_of_num_tokens = False
 
     def sequence(self, cut: Cut) -> OrpheusSequence:
         """One cut's row, without padding.
@@ -67,7 +73,7 @@ class OrpheusDataset(CutDataset):
         :raises DataError: the cut cannot be used.
         """
         self._check(cut)
-        return self._load(cut)
+        return self._sequence(cut)
 
     def with_num_tokens(self, cut: Cut) -> Cut:
         """A copy of ``cut`` whose ``num_tokens`` is its row's length, for a sampler's ``max_tokens``.
@@ -75,7 +81,7 @@ class OrpheusDataset(CutDataset):
         Use it as ``cuts.map(dataset.with_num_tokens)``. A cut that cannot be used counts 0.
         """
         try:
-            length = self._length(cut)
+            length = self._length(cut, self.remove_repeated_frames)
         except DataError:  # It stays in the CutSet, so that ``problems`` names it.
             length = 0
         return fastcopy(cut, custom={**(cut.custom or {}), "num_tokens": length})
@@ -94,18 +100,30 @@ class OrpheusDataset(CutDataset):
         layout.check_text(ids)
         return [layout.start_of_human, layout.begin_of_text, *ids, layout.end_of_text, layout.end_of_human]
 
-    def _length(self, cut: Cut) -> int:
+    def _length(self, cut: Cut, remove_repeated_frames: bool) -> int:
         prompt, frames = self._prompt(cut), count_frames(cut, self.layout)
-        if self.remove_repeated_frames:
+        if remove_repeated_frames:
             frames = len(without_repeats(load_field(cut, "snac"))[0])
         return len(prompt) + frames * self.layout.slots + 4
 
     def _check(self, cut: Cut) -> None:
-        longest = len(self._prompt(cut)) + count_frames(cut, self.layout) * self.layout.slots + 4
+        longest = self._length(cut, remove_repeated_frames=False)
         if self.max_length is not None and longest > self.max_length:  # Only then may the codes matter.
-            check_length(self._length(cut), self.max_length, "sequence")
+            check_length(self._length(cut, self.remove_repeated_frames), self.max_length, "sequence")
+        self._weights.watch(cut, "snac")
 
     def _load(self, cut: Cut) -> OrpheusSequence:
+        sequence = self._sequence(cut)
+        length, stored = len(sequence.input_ids), cut.custom.get("num_tokens")
+        if stored not in (None, length) and not self._warned_of_num_tokens:
+            self._warned_of_num_tokens = True
+            _log.warning(
+                f"Cut {cut.id!r} has num_tokens {stored}, but its sequence has {length} ids, so a sampler's max_tokens "
+                "counts wrongly. Run prepare.py, or with_num_tokens, again with the present tokenizer and options."
+            )
+        return sequence
+
+    def _sequence(self, cut: Cut) -> OrpheusSequence:
         prompt, layout = self._prompt(cut), self.layout
         codes, words = load_field(cut, "snac"), aligned_words(cut)
         if self.remove_repeated_frames:

@@ -10,6 +10,7 @@ from lhotse_ext.audio import read_cut
 from lhotse_ext.datasets import interleaving, spoken
 from lhotse_ext.datasets.batching import CutDataset, pad
 from lhotse_ext.datasets.checks import check_audio, check_duration, check_length
+from lhotse_ext.datasets.mixed_weights import MixedWeights
 from lhotse_ext.errors import ConfigError, DataError
 from lhotse_ext.fields import check_field, load_field
 from lhotse_ext.models.text_tokenizer import TextTokenizer
@@ -73,6 +74,7 @@ class SpeechToSpeechDataset(CutDataset):
         self.remove_repeated_frames = remove_repeated_frames
         self.max_question_duration = max_question_duration
         self.max_length = max_length
+        self._weights = MixedWeights()
 
     def separate(self, ids: Any) -> tuple[list[int], np.ndarray]:
         """The text ids and the int16 ``(frames, 7)`` codes in a row of ``input_ids``, or in a model's output."""
@@ -103,6 +105,7 @@ class SpeechToSpeechDataset(CutDataset):
             check_audio(question)
         check_duration(question.duration, self.max_question_duration)
         frames, tokens = spoken.count_frames(answer, self.layout), self._text_tokens(answer).ids
+        self._weights.watch(answer, "snac")
         self.layout.check_text(tokens)
         for word in self._words(answer):
             if word.start_frame < -1 or word.end_frame > 1.1 * frames + 1:
@@ -117,6 +120,7 @@ class SpeechToSpeechDataset(CutDataset):
 
     def _check_embeddings(self, question: Cut) -> None:
         check_field(question, "whisper")
+        self._weights.watch(question, "whisper")
         if self.whisper_width not in (None, width := question.whisper.shape[-1]):
             raise DataError(
                 f"The question's embeddings have width {width}, not {self.whisper_width}. Extract all with one model."

@@ -13,6 +13,7 @@ from lhotse.cut.data import DataCut
 from lhotse_ext.datasets.batching import CutDataset, pad
 from lhotse_ext.datasets.chatterbox_text import chatterbox_text
 from lhotse_ext.datasets.checks import check_length, transcript
+from lhotse_ext.datasets.mixed_weights import MixedWeights
 from lhotse_ext.datasets.voice_prompts import SpeakerClips
 from lhotse_ext.errors import ConfigError, DataError
 from lhotse_ext.fields import check_field, load_field
@@ -70,6 +71,7 @@ class VoiceCloningDataset(CutDataset):
         self._text_ending = [end] if self.turbo and end is not None else []
         self._codec, self._prompt_duration, self._seed = codec, prompt_duration, seed
         self._max_text_tokens, self._max_speech_tokens = max_text_tokens, max_speech_tokens
+        self._weights = MixedWeights()
         self._others = None if prompt_cuts is None else SpeakerClips(filter(self._has_voice, prompt_cuts))
 
     @property
@@ -87,7 +89,9 @@ class VoiceCloningDataset(CutDataset):
         slots, stored = self._layout(cut).slots, cut.custom[self._codec]
         count = round(cut.duration / stored.frame_shift) * slots + 1
         check_length(count, self._max_speech_tokens, "speech")
-        check_field(self._voice(cut), "speaker")
+        check_field(voice := self._voice(cut), "speaker")
+        self._weights.watch(voice, "speaker")
+        self._weights.watch(cut, self._codec)
 
     def _load(self, cut: Cut) -> dict[str, Any]:
         voice = self._voice(cut)

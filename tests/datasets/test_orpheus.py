@@ -103,3 +103,20 @@ def test_unusable_cuts_are_named_before_training_and_dropped_from_a_batch(tmp_pa
 def test_wrong_settings(options):
     with pytest.raises(ConfigError):
         OrpheusDataset(**{"tokenizer": tokenizer(), **options})
+
+
+def test_num_tokens_from_other_options_gets_one_warning(tmp_path, caplog):
+    plain = OrpheusDataset(tokenizer(), layout="after_tokenizer")
+    prefixed = OrpheusDataset(tokenizer(), layout="after_tokenizer", speaker_prefix=True)
+    cuts = pairs(tmp_path)[1].map(plain.with_num_tokens).to_eager()
+    assert plain[cuts] and prefixed.sequence(cuts[0]) and not caplog.text
+    assert len(prefixed[cuts].cut_ids) == 3
+    assert len(caplog.messages) == 1 and f"'pair0' has num_tokens {cuts[0].num_tokens}, but" in caplog.text
+
+
+def test_codes_from_different_weights_get_one_warning_even_across_batches(tmp_path, caplog):
+    dataset = OrpheusDataset(tokenizer(), layout="after_tokenizer")
+    for cut_id, weights in zip("abcde", ["old", None, "old", "new", "new"], strict=True):
+        assert not dataset.problems([answer(tmp_path, cut_id, "Hello", CODES, weights=weights)])
+    (message,) = caplog.messages
+    assert "'a' has old" in message and "'d' has new" in message

@@ -157,3 +157,12 @@ def test_embeddings_of_another_width_are_named(tmp_path):
     problems = dataset.problems((questions, answers))
     assert list(problems) == ["pair1"] and "width 5, not 8" in problems["pair1"]
     assert dataset[questions, answers].cut_ids == ["pair0", "pair2"]
+
+
+def test_fields_from_different_weights_get_a_warning(tmp_path, caplog):
+    questions, answers = map(list, pairs(tmp_path))
+    for question, target in zip(questions[:2], answers, strict=False):
+        question.whisper_info["weights"] = target.snac_info["weights"] = question.id
+    questions[1] = questions[1].pad(duration=1, preserve_id=True)
+    assert len(new_dataset()[questions, answers].cut_ids) == 3
+    assert all(f"{field!r} comes from different weights" in caplog.text for field in ("whisper", "snac"))

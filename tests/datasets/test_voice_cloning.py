@@ -214,3 +214,10 @@ def test_a_transcript_that_the_tokenizer_cannot_spell_is_named(cuts, model):
     cuts[0].supervisions[0].text, cuts[1].supervisions[0].text = "甚至 出现 交易", "A café"
     problems = VoiceCloningDataset(model).problems(cuts)
     assert list(problems) == [cuts[0].id] and "[UNK]" in problems[cuts[0].id]
+
+
+@pytest.mark.parametrize("field", ["s3", "speaker"])
+def test_a_field_from_different_weights_gets_a_warning(cuts, model, caplog, field):
+    cuts[3].custom[f"{field}_info"]["weights"] = "other"
+    assert not VoiceCloningDataset(model).problems(cuts)
+    assert len(caplog.messages) == 1 and f"{field!r} comes from different weights" in caplog.text
