@@ -3,6 +3,7 @@
 import ast
 import subprocess
 import sys
+from graphlib import TopologicalSorter
 from pathlib import Path
 
 import pytest
@@ -37,6 +38,22 @@ def test_each_layer_imports_only_from_those_above_it():
         used = {name[1] for name in imports(path) if name[0] == "lhotse_ext"} - {own}
         wrong += [f"{path} imports {name}" for name in used if LAYER_OF[name] >= LAYER_OF[own]]
     assert not wrong
+
+
+@pytest.mark.parametrize("package", [ROOT / "lhotse_ext", ROOT / "samplers/lhotse_samplers"], ids=lambda p: p.name)
+def test_no_modules_import_each_other_in_a_circle(package):
+    """Imports inside functions count too. A name from a package is its submodule, or else its ``__init__``'s."""
+    paths = {
+        ".".join(path.relative_to(package.parent).with_suffix("").parts).removesuffix(".__init__"): path
+        for path in package.rglob("*.py")
+    }
+
+    def module_of(name):
+        return ".".join(name if ".".join(name) in paths else name[:-1])
+
+    graph = {module: set(map(module_of, imports(path))) & paths.keys() for module, path in paths.items()}
+    assert any(graph.values())
+    TopologicalSorter(graph).prepare()  # Its CycleError lists the circle.
 
 
 @pytest.mark.parametrize(("folder", "package"), [("samplers", "lhotse_ext"), ("lhotse_ext/models", "lhotse")])
