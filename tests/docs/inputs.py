@@ -1,0 +1,139 @@
+"""What the manual's examples expect to find in the working folder: small corpora, and stand-ins for models."""
+
+import json
+import runpy
+from contextlib import contextmanager
+from functools import partial
+from pathlib import Path
+
+import soundfile
+from huggingface_hub import hf_hub_download
+from tokenizers import Tokenizer, models, pre_tokenizers
+
+from lhotse_ext import TokenLayout, prepare
+from lhotse_ext.models.s3_untrained import write_untrained_chatterbox
+from tests.docs.pages import ROOT
+from tests.spoken import run
+from tests.support import speech
+from tests.training.aishell import write_aishell
+
+TINY = "openai/whisper-tiny"
+#: The seconds and the text of each clip. The texts are not what the clips say.
+CLIPS = {"LJ001-0001": (1.1, "Why is it blue?"), "LJ001-0002": (0.83, "Air scatters light.")}
+
+
+def write_stand_ins(folder, snac):
+    """Checkpoints at ``folder/owner/name``, for models that the hub may refuse or that are too large.
+
+    Both we and transformers take a folder before a hub name, so no code is patched: the folder is linked into the
+    working one. Every other model is the real one.
+    """
+    _link(folder / "hubertsiuzdak/snac_24khz", [snac / "config.json", snac / "pytorch_model.bin"])
+    write_untrained_chatterbox(folder / "ResembleAI/chatterbox")
+    _write_orpheus(folder / "unsloth/orpheus-3b-0.1-ft")
+    tiny = [Path(hf_hub_download(TINY, name)) for name in ("config.json", "model.safetensors")]
+    for size in ("base", "small", "large-v3"):
+        _link(folder / f"openai/whisper-{size}", tiny)
+    return folder
+
+
+def _link(folder, files):
+    folder.mkdir(parents=True)
+    for file in files:
+        (folder / file.name).symlink_to(file)
+
+
+def _write_orpheus(folder):
+    from transformers import LlamaConfig, LlamaForCausalLM
+
+    layout = TokenLayout()
+    sizes = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1}
+    LlamaForCausalLM(LlamaConfig(vocab_size=layout.vocab_size, **sizes)).save_pretrained(folder)
+    vocabulary = {"<unk>": 0, "<|begin_of_text|>": layout.begin_of_text, "<|eot_id|>": layout.end_of_text}
+    tokenizer = Tokenizer(models.WordLevel(vocabulary, "<unk>"))
+    tokenizer.pre_tokenizer = pre_tokenizers.Whitespace()
+    tokenizer.save(str(folder / "tokenizer.json"))
+
+
+def _ljspeech():
+    """As the real one, it names no speaker."""
+    folder = Path("LJSpeech-1.1")
+    if not folder.exists():
+        (folder / "wavs").mkdir(parents=True)
+        for number, (name, (seconds, _)) in enumerate(CLIPS.items()):
+            soundfile.write(folder / f"wavs/{name}.wav", speech(seconds, 22050, 2 * number + 0.3), 22050)
+        (folder / "metadata.csv").write_text("".join(f"{name}|{text}|{text}\n" for name, (_, text) in CLIPS.items()))
+    return folder
+
+
+def _own_table():
+    _ljspeech().rename("my-corpus")
+    rows = [f"{name}.wav,{text},Read it again\n" for name, (_, text) in (CLIPS | {"lost": (1, "Gone.")}).items()]
+    Path("my-corpus/metadata.csv").write_text("".join(["file,script,notes\n", *rows]))
+
+
+def _pairs():
+    clips = [(f"{_ljspeech()}/wavs/{name}.wav", text) for name, (_, text) in CLIPS.items()]
+    keys = ("question_audio", "question", "answer_audio", "answer")
+    rows = [dict(zip(keys, (*clips[i], *clips[i - 1]), strict=True)) for i in range(len(clips))]
+    Path("pairs.jsonl").write_text("".join(f"{json.dumps(row)}\n" for row in rows))
+    return Path("pairs.jsonl")
+
+
+def _manifests(write_corpus):
+    corpus = write_corpus()
+    for part, cuts in prepare(corpus, f"prepared/{corpus.name}").parts.items():
+        cuts.to_file(f"cuts_{part}.jsonl.gz" if part else "cuts.jsonl.gz")
+
+
+def _extracted():
+    run("extract", _ljspeech(), "data/train", "--whisper", TINY, "--snac", "hubertsiuzdak/snac_24khz")
+
+
+def _recipe(name, write_corpus, *settings):
+    command = runpy.run_path(str(ROOT / "recipes" / name / "prepare.py"))["main"]
+    command([f"corpus={write_corpus()}", *settings], standalone_mode=False)
+
+
+@contextmanager
+def _dask_cluster():
+    from distributed import LocalCluster
+
+    local = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0", "worker_dashboard_address": "127.0.0.1:0"}
+    files = {
+        "local_directory": str(Path.cwd()),
+        "scheduler_kwargs": {"scheduler_file": Path("scheduler.json").resolve()},
+    }
+    with LocalCluster(n_workers=1, threads_per_worker=1, processes=False, protocol="tcp", **local, **files):
+        yield
+
+
+#: What makes each path that an example may name. A recipe's data comes from its own prepare.py.
+FILES = {
+    "LJSpeech-1.1": _ljspeech,
+    "my-corpus": _own_table,
+    "cuts.jsonl.gz": partial(_manifests, _ljspeech),
+    "cuts_source.jsonl.gz": partial(_manifests, _pairs),
+    "data/train/cuts.jsonl.gz": _extracted,
+    "data/aishell_asr/cuts_train.jsonl.gz": partial(_recipe, "aishell_asr", partial(write_aishell, Path())),
+    "data/orpheus_tts/cuts.jsonl.gz": partial(_recipe, "orpheus_tts", _ljspeech),
+    "data/speech_to_speech/cuts_source.jsonl.gz": partial(
+        _recipe, "speech_to_speech", _pairs, f"whisper={TINY}", "aligner=null"
+    ),
+    "data/voice_cloning/cuts.jsonl.gz": partial(_recipe, "voice_cloning", _ljspeech),
+    "data/whisper_finetuning/cuts.jsonl.gz": partial(_recipe, "whisper_finetuning", _ljspeech),
+}
+
+
+def provide(code, stand_ins, stack):
+    """Fill the working folder with the stand-ins, and with the inputs that ``code`` names.
+
+    :param stack: an ``ExitStack``, which stops what has to run beside the example.
+    """
+    for owner in stand_ins.iterdir():
+        Path(owner.name).symlink_to(owner)
+    for path, make in FILES.items():
+        if f'"{path}"' in code:
+            make()
+    if '"scheduler.json"' in code:
+        stack.enter_context(_dask_cluster())
