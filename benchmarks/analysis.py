@@ -24,6 +24,7 @@ from lhotse_ext.analysis.clips import Clip, Field, Place
 from lhotse_ext.analysis.ledger import Ledger
 from lhotse_ext.analysis.sections.codes import LEVELS, Codes
 from lhotse_ext.files import write_jsonl
+from lhotse_ext.storage.hdf5 import ArrayFile
 from lhotse_ext.tokens import ORPHEUS, SNAC_FRAME_RATE
 
 REPEATS = 5
@@ -94,7 +95,7 @@ def random_cuts(folder: Path) -> Iterator[MonoCut]:
     random = np.random.default_rng(0)
     states = random.standard_normal((1 << 16, 384)).astype(np.float16)
     for shard in range(sys.maxsize):
-        file, path, cuts = fields.ArrayFile(), folder / f"{shard}.h5", []
+        file, path, cuts = ArrayFile(), folder / f"{shard}.h5", []
         for name in (f"cut-{shard}-{number}" for number in range(CUTS_PER_SHARD)):
             duration, first = round(random.uniform(1, 3), 2), random.integers(len(states) - 200)
             words = {"word": [AlignmentItem("word", n * duration / 5, duration / 6) for n in range(5)]}

@@ -1,63 +1,63 @@
-"""SNAC's 24 kHz encoder on one core, beside the snac package: ``python -m benchmarks.snac_encoder``."""
+"""SNAC's 24 kHz encoder on one core and on two: ``python -m benchmarks.snac_encoder``."""
 
-import argparse
-import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
 
 import numpy as np
-import torch
 
-from benchmarks.race import TUNED_MALLOC, machine, race, speech_clips
+from benchmarks import limits, peers
+from benchmarks.inputs import speech_clips, untrained_snac
+from benchmarks.race import TUNED_MALLOC, Contender, race
+from benchmarks.tables import Row, print_speeds
 from lhotse_ext import SnacExtractor, SnacExtractorConfig
-from lhotse_ext.models.snac.codec import SNAC
-from lhotse_ext.models.snac.layout import to_frames
-from lhotse_ext.models.snac.untrained import write_untrained_checkpoint
 
 RATE = 24000
+GFLOP = 4.65  # Of matrix products, for a second of audio.
 
 
-def ours(model: str) -> Callable[[np.ndarray], np.ndarray]:
-    return partial(SnacExtractor(SnacExtractorConfig(model, "cpu")).encode, sampling_rate=RATE)
+def ours(model: str, method: str) -> Callable:
+    return partial(getattr(SnacExtractor(SnacExtractorConfig(model, "cpu")), method), sampling_rate=RATE)
 
 
-def package(model: str) -> Callable[[np.ndarray], np.ndarray]:
-    snac = SNAC.from_pretrained(model)
-
-    def encode(clip: np.ndarray) -> np.ndarray:
-        levels = snac.encode(torch.from_numpy(clip)[None, None])
-        return to_frames([codes[0].numpy() for codes in levels], snac.vq_strides)
-
-    return encode
-
-
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--model", help="default: untrained weights, which cost the same to run")
-    parser.add_argument("--audio", type=Path, help="a folder of mono speech files; default: the demo corpus")
-    parser.add_argument("--rounds", type=int, default=3)
-    options = parser.parse_args()
-
-    clips = speech_clips(RATE, options.audio)
-    with tempfile.TemporaryDirectory() as scratch:
-        model = options.model or str(write_untrained_checkpoint(Path(scratch), clips[2]))
-        contenders = {
-            "snac": (partial(package, model), {}),
-            "snac, tuned malloc": (partial(package, model), TUNED_MALLOC),
-            "lhotse-ext": (partial(ours, model), {}),
-        }
-        results = race(contenders, clips, options.rounds)
+def one_core(scratch: Path) -> Iterator[Row]:
+    clips, model = speech_clips(RATE), untrained_snac(scratch)
+    encoders = {
+        "ours": Contender(partial(ours, model, "encode")),
+        "snac": Contender(partial(peers.snac_package, model)),
+        "snac with tuned malloc": Contender(partial(peers.snac_package, model), TUNED_MALLOC),
+        "ONNX Runtime": Contender(partial(peers.snac_onnx, model, scratch), TUNED_MALLOC),
+    }
+    products = {name: Contender(partial(limits.blas, name)) for name in ("numpy", "torch")}
+    products["peak"] = Contender(partial(limits.peak, 20))
+    results = race(encoders | products, clips, rounds=5)
 
     audio = sum(map(len, clips)) / RATE
-    best_peer = min(seconds for name, (seconds, _) in results.items() if name.startswith("snac"))
-    expected = np.concatenate(results["snac"][1])
-    print(f"SNAC 24 kHz, one core, {audio:.0f} s in clips of 2-10 s ({machine()})\n")
-    print("| | Real time | Against the best peer | Codes equal to snac's |\n|---|---|---|---|")
-    for name, (seconds, codes) in results.items():
-        equal = (np.concatenate(codes) == expected).sum()
-        print(f"| {name} | {audio / seconds:.1f}x | {best_peer / seconds:.2f}x | {equal:,} of {expected.size:,} |")
+    speeds = {name: audio / results[name].seconds for name in encoders}
+    rates = {name: sum(results[name].outputs) / results[name].seconds for name in products}
+    equal = {
+        name: np.concatenate(results[name].outputs) == np.concatenate(results["snac"].outputs) for name in encoders
+    }
+    if min(map(np.mean, equal.values())) < 0.99:
+        raise SystemExit("A contender gives other codes than snac.")
+    speed = speeds.pop("ours")
+    notes = (
+        f"{equal['ours'].sum():,} of {equal['ours'].size:,} codes equal snac's. "
+        f"{speed * GFLOP / rates['peak']:.0%} of the core's limit of {rates['peak']:.0f} GFLOP/s "
+        f"(a large product reaches {rates['numpy']:.0f} in numpy, {rates['torch']:.0f} in torch)"
+    )
+    yield Row("SNAC, one core", speed, speeds, notes)
+
+
+def two_cores(scratch: Path) -> Iterator[Row]:
+    clips, model = speech_clips(RATE), untrained_snac(scratch)
+    audio = sum(map(len, clips)) / RATE
+    loaders = {"ours": partial(ours, model, "encode_batch"), "peak": partial(limits.peak, audio * GFLOP)}
+    contenders = {f"{name} {cores}": Contender(loaders[name], cores=cores) for cores in (1, 2) for name in loaders}
+    seconds = {name: result.seconds for name, result in race(contenders, [clips], rounds=15).items()}
+    notes = f"Bare multiply-adds gain {seconds['peak 1'] / seconds['peak 2']:.2f} from the second core"
+    yield Row("SNAC, two cores", audio / seconds["ours 2"], {"one core": audio / seconds["ours 1"]}, notes)
 
 
 if __name__ == "__main__":
-    main()
+    print_speeds(one_core, two_cores)

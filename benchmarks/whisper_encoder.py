@@ -1,61 +1,51 @@
-"""Whisper's encoder on one core, beside openai-whisper: ``python -m benchmarks.whisper_encoder``."""
+"""Whisper's encoder on one core, in float32: ``python -m benchmarks.whisper_encoder [SIZE ...]``."""
 
-import argparse
-from collections.abc import Callable
+import sys
+from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
 
 import numpy as np
 import torch
-import whisper
 
-from benchmarks.race import TUNED_MALLOC, machine, race, speech_clips
+from benchmarks import peers
+from benchmarks.inputs import speech_clips
+from benchmarks.race import TUNED_MALLOC, Contender, race
+from benchmarks.tables import Row, print_speeds
 from lhotse_ext import WhisperExtractor, WhisperExtractorConfig
-from lhotse_ext.models.whisper.checkpoint import load_encoder
 
 RATE = 16000
+SIZES = ("tiny", "base", "small")
 
 
-def ours(model: str, window: str) -> Callable[[np.ndarray], np.ndarray]:
+def ours(model: str, window: str) -> peers.Encode:
     return partial(WhisperExtractor(WhisperExtractorConfig(model, "cpu", window=window)).encode, sampling_rate=RATE)
 
 
-def package(model: str) -> Callable[[np.ndarray], np.ndarray]:
-    encoder = load_encoder(model)  # openai-whisper's own module, with the hub's weights.
-
-    def encode(clip: np.ndarray) -> np.ndarray:
-        mel = whisper.log_mel_spectrogram(whisper.pad_or_trim(clip), encoder.conv1.in_channels)
-        return encoder(mel[None])[0, : -(-len(clip) // 320)].numpy()
-
-    return encode
-
-
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--model", default="openai/whisper-tiny")
-    parser.add_argument("--audio", type=Path, help="a folder of mono speech files; default: the demo corpus")
-    parser.add_argument("--rounds", type=int, default=5)
-    options = parser.parse_args()
-
-    clips = speech_clips(RATE, options.audio)
-    contenders = {
-        "openai-whisper": (partial(package, options.model), {}),
-        "openai-whisper, tuned malloc": (partial(package, options.model), TUNED_MALLOC),
-        "lhotse-ext `full`": (partial(ours, options.model, "full"), {}),
-        "lhotse-ext `fit`": (partial(ours, options.model, "fit"), {}),
+def one_core(size: str, scratch: Path) -> Iterator[Row]:
+    model = f"openai/whisper-{size}"
+    loaders = {
+        "openai-whisper": partial(peers.openai_whisper, model),
+        "transformers": partial(peers.transformers_whisper, model),
+        "ONNX Runtime": partial(peers.whisper_onnx, model, scratch),
+        "CTranslate2": partial(peers.whisper_ctranslate2, model, scratch),
     }
-    results = race(contenders, clips, options.rounds)
+    contenders = {name: Contender(load, TUNED_MALLOC) for name, load in loaders.items()}
+    contenders |= {window: Contender(partial(ours, model, window)) for window in ("full", "fit")}
+    clips = speech_clips(RATE, 9 if size == "tiny" else 3)  # The peers take seconds for a clip of the larger ones.
+    results = race(contenders, clips, rounds=3)
 
-    audio = sum(map(len, clips)) / RATE
-    best_peer = min(seconds for name, (seconds, _) in results.items() if name.startswith("openai"))
-    expected = torch.from_numpy(np.concatenate(results["openai-whisper"][1]))
-    print(f"{options.model}, float32, one core, {audio:.0f} s in clips of 2-10 s ({machine()})\n")
-    print("| | Real time | Against the best peer | Largest difference | Mean cosine |\n|---|---|---|---|---|")
-    for name, (seconds, outputs) in results.items():
-        found = torch.from_numpy(np.concatenate(outputs))
-        difference, cosine = (found - expected).abs().max(), torch.cosine_similarity(found, expected).mean()
-        print(f"| {name} | {audio / seconds:.1f}x | {best_peer / seconds:.2f}x | {difference:.1g} | {cosine:.3f} |")
+    speeds = {name: sum(map(len, clips)) / RATE / result.seconds for name, result in results.items()}
+    states = {name: torch.from_numpy(np.concatenate(result.outputs)) for name, result in results.items()}
+    differences = {name: (each - states["openai-whisper"]).abs().max() for name, each in states.items()}
+    if max(differences[name] for name in loaders) > 0.05:
+        raise SystemExit(f"A peer gives other values than openai-whisper: {differences}")
+    others = {name: speeds[name] for name in loaders}
+    best = max(others, key=speeds.__getitem__)
+    cosine = torch.cosine_similarity(states["fit"], states["openai-whisper"]).mean()
+    yield Row(f"Whisper {size}, `full`", speeds["full"], others, f"Within {differences['full']:.0e} of openai-whisper")
+    yield Row(f"Whisper {size}, `fit`", speeds["fit"], {best: speeds[best]}, f"Mean cosine {cosine:.3f}")
 
 
 if __name__ == "__main__":
-    main()
+    print_speeds(*(partial(one_core, size) for size in sys.argv[1:] or SIZES))

@@ -1,6 +1,18 @@
-"""``python -m lhotse_ext``, which is how torchrun starts the command."""
+"""The ``lhotse-ext`` process. torchrun starts it as ``python -m lhotse_ext``."""
+
+import gc
 
 from lhotse_ext.cli import main
 
+
+def run() -> None:
+    # Searching torch's and numba's modules for garbage would take a second, most of it on the way out.
+    gc.freeze()
+    try:
+        main(prog_name="lhotse-ext")
+    finally:
+        gc.freeze()
+
+
 if __name__ == "__main__":
-    main(prog_name="lhotse-ext")
+    run()

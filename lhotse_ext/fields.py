@@ -1,4 +1,4 @@
-"""How an extracted array is stored, attached to a cut and read back.
+"""How an extracted array is attached to a cut and read back.
 
 A field ``snac`` is two entries of ``cut.custom``: ``snac``, a Lhotse ``TemporalArray`` that points into an HDF5
 file, and ``snac_info``, a dict that says where it came from. They are apart because Lhotse cannot read an array's
@@ -6,16 +6,12 @@ manifest that has extra keys. For the same reason the dict must never have a key
 """
 
 import hashlib
-import io
 import json
 import math
-import os
-from collections.abc import Mapping, Sequence
-from functools import lru_cache
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-import h5py
 import numpy as np
 from lhotse.array import Array, TemporalArray, seconds_to_frames
 from lhotse.cut import Cut, MixedCut, MixTrack, MonoCut, MultiCut, PaddingCut
@@ -23,33 +19,15 @@ from lhotse.cut.data import DataCut
 from lhotse.utils import fastcopy
 
 from lhotse_ext.errors import ConfigError, DataError
+from lhotse_ext.storage.hdf5 import read_array, read_through_hdf5
 
 #: The version of everything in an extraction folder: ``job.json``, shard manifests and ``<field>_info``.
 FORMAT = 1
 
 _STORAGE_TYPE = "numpy_hdf5"
-_CHUNK_BYTES = 1 << 20  # What one checksum covers, and so the least that reading part of an array costs.
-_OPEN_FILES = 128
 _SLACK = 1e-3  # Seconds by which Lhotse's rounding can move a time.
 
-
-class ArrayFile:
-    """An HDF5 file of checksummed arrays. It is built in memory, as HDF5 does not survive a full disk."""
-
-    def __init__(self) -> None:
-        self._buffer = io.BytesIO()
-        # From this version of the file format, HDF5's own structures carry checksums too.
-        self._file = h5py.File(self._buffer, "w", libver=("v110", "v110"))
-
-    def add(self, key: str, array: np.ndarray) -> None:
-        chunks = -(-array.nbytes // _CHUNK_BYTES)
-        rows = -(-len(array) // chunks)  # Even chunks: a part-filled last one takes its full size on disk.
-        self._file.create_dataset(key, data=array, chunks=(rows, *array.shape[1:]), fletcher32=True)
-
-    def close(self) -> memoryview:
-        """The finished file's bytes."""
-        self._file.close()
-        return self._buffer.getbuffer()
+_Reader = Callable[[str, str, Sequence[int], slice], np.ndarray]
 
 
 def check_name(name: str) -> None:
@@ -83,7 +61,7 @@ def attach(
 
 
 def load_field(cut: Cut, name: str, pad_value: float | None = None) -> np.ndarray:
-    """Read a field, with checks and with a bounded number of open files.
+    """Read a field, quickly, with checks and with a bounded number of open files.
 
     A whole cut gives what ``cut.load_<name>()`` gives. For a truncated or padded one, frames are counted with the
     model's true frame shift, so the two can differ by a frame.
@@ -94,18 +72,24 @@ def load_field(cut: Cut, name: str, pad_value: float | None = None) -> np.ndarra
     :raises DataError: the field is missing or damaged, its folder has moved, or the cut's audio was augmented
         after extraction.
     """
+    return _load(cut, name, pad_value, read_array)
+
+
+def load_field_through_hdf5(cut: Cut, name: str) -> np.ndarray:
+    """:func:`load_field`, more slowly. It also meets the damage to HDF5's own structures that would stop Lhotse."""
+    return _load(cut, name, None, read_through_hdf5)
+
+
+def _load(cut: Cut, name: str, pad_value: float | None, read: _Reader) -> np.ndarray:
     if isinstance(cut, MixedCut):
-        return _load_padded(cut, name, pad_value)
+        return _load_padded(cut, name, pad_value, read)
     array, rows = _locate(cut, name)
     if array.storage_type != _STORAGE_TYPE:
         return cut.load_custom(name)
 
     path = array.storage_path
     try:
-        stored = _open(path, os.getpid())[array.storage_key]
-        if stored.shape != tuple(array.shape):
-            raise OSError(f"its shape is {stored.shape}, but the manifest says {tuple(array.shape)}")
-        return stored[rows]
+        return read(path, array.storage_key, array.shape, rows)
     except FileNotFoundError as error:
         raise DataError(
             f"Field {name!r} of cut {cut.id!r} is in {path}, which does not exist. If the folder was moved, run "
@@ -133,18 +117,13 @@ def check_field(cut: Cut, name: str) -> dict[str, Any]:
     return cut.custom.get(f"{name}_info", {})
 
 
-def close_files() -> None:
-    """Close the files that :func:`load_field` keeps open, so that it sees them as they now are."""
-    _open.cache_clear()
-
-
-def _locate(cut: Cut, name: str) -> tuple[Array, Any]:
+def _locate(cut: Cut, name: str) -> tuple[Array, slice]:
     """The stored array, and the index of the part that ``cut`` spans."""
     manifest = (cut.custom or {}).get(name)
     if not isinstance(manifest, Array | TemporalArray):
         raise DataError(f"Cut {cut.id!r} has no field {name!r}. Add it with `lhotse-ext extract`.")
     _check_fresh(cut, name, manifest)
-    return (manifest, ...) if isinstance(manifest, Array) else (manifest.array, spanned_frames(cut, name))
+    return (manifest, slice(None)) if isinstance(manifest, Array) else (manifest.array, spanned_frames(cut, name))
 
 
 def _only_track(cut: MixedCut, name: str) -> MixTrack:
@@ -155,9 +134,9 @@ def _only_track(cut: MixedCut, name: str) -> MixTrack:
     return tracks[0]
 
 
-def _load_padded(cut: MixedCut, name: str, pad_value: float | None) -> np.ndarray:
+def _load_padded(cut: MixedCut, name: str, pad_value: float | None, read: _Reader) -> np.ndarray:
     track = _only_track(cut, name)
-    array, manifest = load_field(track.cut, name, pad_value), getattr(track.cut, name)
+    array, manifest = _load(track.cut, name, pad_value, read), getattr(track.cut, name)
     if isinstance(manifest, Array):
         return array
     if pad_value is None:
@@ -218,9 +197,3 @@ def _audio(cut: DataCut) -> dict[str, Any]:
         described = json.dumps(audible, sort_keys=True, default=repr)
         audio["transforms"] = hashlib.sha256(described.encode()).hexdigest()[:16]
     return audio
-
-
-@lru_cache(_OPEN_FILES)
-def _open(path: str, process: int) -> h5py.File:
-    """Keyed by process, as a handle must not cross a fork. An evicted file closes when its last reader ends."""
-    return h5py.File(path, "r", rdcc_nbytes=0)

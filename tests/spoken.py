@@ -11,6 +11,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, 
 
 from lhotse_ext import fields
 from lhotse_ext.cli import main
+from lhotse_ext.storage.hdf5 import ArrayFile
 from tests.support import write_cut
 
 FRAME = 2048 / 24000
@@ -39,7 +40,7 @@ def text_ids(text):
 
 
 def with_field(cut, name, array, folder, **info):
-    file, path = fields.ArrayFile(), folder / f"{name}-{len(list(folder.glob('*.h5')))}.h5"
+    file, path = ArrayFile(), folder / f"{name}-{len(list(folder.glob('*.h5')))}.h5"
     file.add("array", array)
     path.write_bytes(file.close())
     shift = {"whisper": 0.02, "snac": FRAME}[name]

@@ -11,7 +11,7 @@ import pytest
 ROOT = Path(__file__).parents[1]
 LAYERS = [
     "errors",
-    "files audio_files yaml_files extras transcripts",
+    "files audio_files yaml_files extras transcripts storage",
     "configs",
     "audio fields tokens pt_lists text corpora models",
     "extractors alignment datasets analysis",

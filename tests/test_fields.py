@@ -10,6 +10,7 @@ from lhotse import CutSet, Recording
 from lhotse.utils import fastcopy
 
 from lhotse_ext import DataError, extract, fields, load_field, relocate
+from lhotse_ext.storage.hdf5 import ArrayFile, close_files
 from lhotse_samplers.budget import Length
 from lhotse_samplers.lengths import length_of
 from tests.support import contents, speech, write_cut, write_cuts
@@ -21,7 +22,7 @@ def extracted(cuts, extractors, tmp_path):
 
 
 def attach_file(cut, path, array):
-    file = fields.ArrayFile()
+    file = ArrayFile()
     file.add("key", array)
     path.write_bytes(file.close())
     return fields.attach(cut, "snac", path, "key", array.shape, {"frame_shift": 2048 / 24000})
@@ -115,17 +116,18 @@ def test_a_missing_field(cuts):
         load_field(cuts[0], "snac")
 
 
-def test_a_flipped_byte_anywhere_is_named_or_harmless(extracted, tmp_path):
+@pytest.mark.parametrize("load", [load_field, fields.load_field_through_hdf5])
+def test_a_flipped_byte_anywhere_is_named_or_harmless(extracted, tmp_path, load):
     (shard,) = tmp_path.glob("out/shards/snac-*/*.h5")
     content, expected = shard.read_bytes(), [load_field(cut, "snac") for cut in extracted]
     in_codes = content.index(expected[3].tobytes()) + 5
     for position in [in_codes, *range(0, len(content), 17)]:
-        fields.close_files()
+        close_files()
         shard.write_bytes(content[:position] + bytes([content[position] ^ 0x10]) + content[position + 1 :])
         named = []
         for cut, codes in zip(extracted, expected, strict=True):
             try:
-                assert np.array_equal(load_field(cut, "snac"), codes)
+                assert np.array_equal(load(cut, "snac"), codes)
             except DataError as error:
                 assert f"{cut.id!r} is damaged" in str(error) and str(shard) in str(error)
                 named.append(cut.id)
@@ -141,7 +143,7 @@ def test_a_manifest_that_disagrees_with_its_shard_is_named(extracted):
 def test_open_files_are_bounded(cuts, tmp_path):
     before = h5py.h5f.get_obj_count(types=h5py.h5f.OBJ_FILE)
     for i in range(300):
-        load_field(attach_file(cuts[0], tmp_path / f"{i}.h5", np.zeros((8, 7), np.int16)), "snac")
+        fields.load_field_through_hdf5(attach_file(cuts[0], tmp_path / f"{i}.h5", np.zeros((8, 7), np.int16)), "snac")
     assert h5py.h5f.get_obj_count(types=h5py.h5f.OBJ_FILE) - before <= 128
 
 

@@ -14,7 +14,7 @@ from lhotse_ext.analysis.checks import Check
 from lhotse_ext.analysis.clips import WHISPER_FRAME_SHIFT, Clip, Field, as_array, malformed
 from lhotse_ext.analysis.supervisions import read_supervisions
 from lhotse_ext.errors import DataError
-from lhotse_ext.fields import FORMAT, load_field
+from lhotse_ext.fields import FORMAT, load_field_through_hdf5
 from lhotse_ext.tokens import SNAC_FRAME_RATE
 
 Manifest: TypeAlias = Array | TemporalArray | Features
@@ -67,7 +67,7 @@ def _read_field(clip: Clip, cut: Cut, name: str, manifest: Manifest, info: Mappi
         if isinstance(manifest, Features):
             loaded = cut.load_features()
         elif kind or info:
-            loaded = load_field(cut, name)
+            loaded = load_field_through_hdf5(cut, name)
         else:  # The user's own array, which may well end a frame before its audio, as wav2vec's do.
             loaded = cut.load_custom(name)
     except MemoryError:

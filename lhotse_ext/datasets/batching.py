@@ -8,7 +8,6 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch.nn.utils.rnn import pad_sequence
 
 from lhotse_ext.errors import DataError
 
@@ -111,8 +110,15 @@ def pad(rows: Sequence[Any], value: float = PADDING) -> tuple[torch.Tensor, torc
     """
     arrays = [np.asarray(row) for row in rows]
     dtype = np.float32 if any(array.size and array.dtype.kind == "f" for array in arrays) else np.int64
-    tensors = [torch.from_numpy(np.require(array, dtype, ["C", "W"])) for array in arrays]
-    return pad_sequence(tensors, True, value), torch.tensor([len(array) for array in arrays])
+    lengths = [len(array) for array in arrays]
+    batch = np.empty((len(arrays), *max(arrays, key=len).shape), dtype)
+    for row, array in zip(batch, arrays, strict=True):
+        if array.dtype == np.float16:  # numpy's own cast from it is not vectorised.
+            torch.from_numpy(row[: len(array)]).copy_(torch.from_numpy(np.require(array, requirements=["C", "W"])))
+        else:
+            row[: len(array)] = array
+        row[len(array) :] = value
+    return torch.from_numpy(batch), torch.tensor(lengths)
 
 
 def length_mask(lengths: torch.Tensor, size: int) -> torch.Tensor:

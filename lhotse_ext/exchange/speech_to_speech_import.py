@@ -21,6 +21,7 @@ from lhotse_ext.exchange.outcome import Outcome
 from lhotse_ext.exchange.speech_to_speech_item import ORIGINAL, Content, read_features
 from lhotse_ext.files import replacing, user_path, write_jsonl, writing_in
 from lhotse_ext.pt_lists import load_pt_list
+from lhotse_ext.storage.hdf5 import ArrayFile
 from lhotse_ext.tokens import ORPHEUS, SNAC_FRAME_RATE
 
 _UNKNOWN = {"model": None, "weights": None}  # The file does not say what made its arrays.
@@ -78,7 +79,7 @@ class _Shards:
         self._begin()
 
     def _begin(self) -> None:
-        self._file, self._path, self._bytes = fields.ArrayFile(), self._folder / f"{uuid.uuid4().hex}.h5", 0
+        self._file, self._path, self._bytes = ArrayFile(), self._folder / f"{uuid.uuid4().hex}.h5", 0
 
     def attach(self, cut: MonoCut, name: str, array: np.ndarray) -> MonoCut:
         if self._bytes >= _SHARD_BYTES:

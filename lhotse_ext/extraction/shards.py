@@ -14,8 +14,9 @@ from typing import NamedTuple
 import numpy as np
 
 from lhotse_ext.errors import DataError
-from lhotse_ext.fields import FORMAT, ArrayFile, check_format
+from lhotse_ext.fields import FORMAT, check_format
 from lhotse_ext.files import replacing
+from lhotse_ext.storage.hdf5 import ArrayFile
 
 _MOST_BYTES = 256 << 20
 

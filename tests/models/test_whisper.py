@@ -110,8 +110,8 @@ def test_a_quiet_clip_is_the_same_alone_and_batched_with_a_loud_one(whisper_chec
     clips = [speech(1.1, 16000) * 1e-3, speech(4, 16000, 9) * 3, speech(2.5, 16000, 20)]
     alone = WhisperEncoder(str(whisper_checkpoint), CPU, fit=fit)
     together = WhisperEncoder(str(whisper_checkpoint), torch.device(device), fit=fit)
-    together._forward = BatchedEncoder(together._model)
-    together._forward.batch_frames = 3000  # Several clips in a batch, and with `full` several batches.
+    together._encoder = BatchedEncoder(together._model)
+    together._encoder.batch_frames = 3000  # Several clips in a batch, and with `full` several batches.
     for clip, ours, on_cpu in zip(clips, together.encode(clips), alone.encode(clips), strict=True):
         np.testing.assert_allclose(ours, alone.encode([clip])[0], atol=1e-3, rtol=0)
         assert np.array_equal(on_cpu, alone.encode([clip])[0])

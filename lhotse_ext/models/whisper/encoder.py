@@ -51,7 +51,7 @@ class WhisperEncoder:
         self._can_fuse = device.type == "cpu" and precision == "float32" and fused.supported()
 
     @cached_property
-    def _forward(self) -> fused.FusedEncoder | BatchedEncoder:
+    def _encoder(self) -> fused.FusedEncoder | BatchedEncoder:
         plain = BatchedEncoder(self._model, self._precision)
         if not self._can_fuse:
             return plain
@@ -71,9 +71,9 @@ class WhisperEncoder:
                 windows.append(Window(clip[start : start + N_SAMPLES], min(len(targets[-1]) + self._margin, FULL)))
 
         def start_batch(batch: list[int]) -> Iterator[np.ndarray]:
-            return map(_store, self._forward.encode([windows[i] for i in batch]), [targets[i] for i in batch])
+            return map(_store, self._encoder.encode([windows[i] for i in batch]), [targets[i] for i in batch])
 
-        in_batches([window.frames for window in windows], self._forward.batch_frames, start_batch)
+        in_batches([window.frames for window in windows], self._encoder.batch_frames, start_batch)
         return results
 
 

@@ -5,11 +5,11 @@ lane, and torch's weights are read where they lie. The last tile's spare lanes h
 """
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from lhotse_ext.models.cpu.compiling import kernel, part
+from lhotse_ext.models.cpu.compiling import inline, kernel, part
 from lhotse_ext.models.cpu.functions import gelu, power_of_two
 from lhotse_ext.models.cpu.products import ROWS, product
 from lhotse_ext.models.cpu.vectors import LANES, at_least, constant, element, load, multiply_add, square_root, store
@@ -17,6 +17,7 @@ from lhotse_ext.models.cpu.vectors import LANES, at_least, constant, element, lo
 #: Frames that share one reading of the weights, and keys that share one step of the softmax.
 BLOCK = 96
 TILES = BLOCK // LANES
+_RUN = 128  # Terms that are added up in one go. Longer sums round more than torch's.
 _EPSILON = 1e-5
 
 
@@ -39,18 +40,25 @@ class Layer(NamedTuple):
     heads: int
 
 
+@inline
+def _sum(x: np.ndarray, first: int, count: int, centre: Any = None) -> Any:
+    """Of ``count`` vectors or, given a ``centre``, of their squared distances from it. Short runs round less."""
+    total = constant(0.0)
+    for run in range(0, count, 16):
+        subtotal = constant(0.0)
+        for i in range(run, min(run + 16, count)):
+            value = load(x, first + i * LANES)
+            subtotal = subtotal + value if centre is None else multiply_add(value - centre, value - centre, subtotal)
+        total = total + subtotal
+    return total
+
+
 @kernel
 def layer_norm(x: np.ndarray, y: np.ndarray, norm: Affine) -> None:
     tiles, width, _ = x.shape
     for first in range(0, tiles * width * LANES, width * LANES):
-        total = squares = constant(0.0)
-        for c in range(width):
-            total = total + load(x, first + c * LANES)
-        mean = total / float(width)
-        for c in range(width):
-            centred = load(x, first + c * LANES) - mean
-            squares = multiply_add(centred, centred, squares)
-        scale = 1.0 / square_root(squares / float(width) + _EPSILON)
+        mean = _sum(x, first, width) / float(width)
+        scale = 1.0 / square_root(_sum(x, first, width, mean) / float(width) + _EPSILON)
         for c in range(width):
             normed = (load(x, first + c * LANES) - mean) * scale
             store(y, first + c * LANES, multiply_add(normed, element(norm.weights, c), element(norm.bias, c)))
@@ -68,12 +76,15 @@ def _linear(x: np.ndarray, layer: Affine, corner: tuple[int, int], outputs: int,
     for row in range(0, outputs, ROWS):
         rows, at = min(ROWS, outputs - row), (top + row) * step + left
         for tile in range(tiles):
-            ahead = (weights, at + ROWS * step + tile * depth * ROWS // TILES, ROWS // TILES)
-            sums = product((weights, at, step, 1), rows, (x, tile * depth * LANES), depth, ahead)
-            for i in range(rows):
-                place = start + tile * tile_step + (row + i) * channel_step
-                total = sums[i] if left else sums[i] + element(layer.bias, top + row + i)
-                store(target, place, total + load(target, place) if adds else total)
+            for k in range(0, depth, _RUN):
+                ahead = (weights, at + ROWS * step + (tile * depth + k) * ROWS // TILES, ROWS // TILES)
+                sums = product(
+                    (weights, at + k, step, 1), rows, (x, (tile * depth + k) * LANES), min(_RUN, depth - k), ahead
+                )
+                for i in range(rows):
+                    place = start + tile * tile_step + (row + i) * channel_step
+                    total = sums[i] if left + k else sums[i] + element(layer.bias, top + row + i)
+                    store(target, place, total + load(target, place) if adds or k else total)
 
 
 @part

@@ -1,0 +1,1 @@
+"""Files of named arrays. :mod:`lhotse_ext.fields` connects them to cuts."""

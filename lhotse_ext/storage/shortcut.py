@@ -1,0 +1,94 @@
+"""A hash table after the end of an HDF5 file, which leads straight to each array's chunks.
+
+Opening an HDF5 file and a dataset takes several times as long as reading a short array, and a shuffled batch has
+its cuts in as many files. HDF5 ignores the table, and cuts it off when a file is opened for writing. It is only
+ever a shortcut: what it does not have, or what does not match its digest, is left to HDF5.
+"""
+
+import os
+import struct
+from collections.abc import Sequence
+from io import FileIO
+
+import numpy as np
+from xxhash import xxh3_64_digest, xxh3_64_intdigest
+
+# A chunk's tag, its place in the file, its rows when full, its data type, and the digest of these and its values.
+_HEAD = struct.Struct("<8sQI4s")
+_SLOT = _HEAD.size + 8
+_REACH = 32  # A chunk lies in one of this many slots from the one that its tag names.
+_FOOTER = struct.Struct("<Q8s")  # The number of slots that a tag can name, and the mark.
+_MARK = b"LXTABLE1"
+_TYPES = {name.encode().ljust(4, b"\0"): np.dtype(name) for name in ("<f2", "<f4", "<i2", "<i4", "<i8", "|u1")}
+
+
+class Table:
+    """Collects the chunks of a file that is being written."""
+
+    def __init__(self) -> None:
+        self._entries: list[bytes] = []
+
+    def add(self, key: str, array: np.ndarray, rows: int, places: Sequence[int]) -> None:
+        """Note that ``array`` lies in chunks of ``rows`` rows, which start at the bytes ``places``."""
+        for number, place in enumerate(places):
+            head = _HEAD.pack(_tag(key, array.shape, number), place, rows, array.dtype.str.encode())
+            self._entries.append(head + _digest(head, np.ascontiguousarray(array[number * rows :][:rows])))
+
+    def to_bytes(self) -> bytes:
+        size = 2 * len(self._entries) + 1
+        slots = [b""] * (size + _REACH)
+        for entry in self._entries:
+            first = _home(entry, size)
+            if b"" in slots[first : first + _REACH]:
+                slots[slots.index(b"", first)] = entry
+        return b"".join(slot or bytes(_SLOT) for slot in slots) + _FOOTER.pack(size, _MARK)
+
+
+def read(path: str, key: str, shape: Sequence[int], rows: slice) -> np.ndarray | None:
+    """Consecutive ``rows`` of the array ``key``, if the file's table vouches for them under that ``shape``."""
+    with FileIO(path) as file:
+        end = os.fstat(file.fileno()).st_size - _FOOTER.size
+        if end < 0:
+            return None
+        file.seek(end)
+        size, mark = _FOOTER.unpack(file.read(_FOOTER.size))
+        table = end - (size + _REACH) * _SLOT
+        if mark != _MARK or table < 0 or not size or not (entry := _find(file, table, size, _tag(key, shape, 0))):
+            return None
+        _, _, step, dtype = _HEAD.unpack_from(entry)
+        start, stop, _ = rows.indices(shape[0])
+        if not step or start >= stop or dtype not in _TYPES:
+            return None
+        first = start // step * step
+        values = np.empty((min(-(-stop // step) * step, shape[0]) - first, *shape[1:]), _TYPES[dtype])
+        for at in range(first, stop, step):
+            chunk = _find(file, table, size, _tag(key, shape, at // step)) if at else entry
+            if not chunk or _HEAD.unpack_from(chunk)[2:] != (step, dtype):
+                return None
+            if not _fill(values[at - first :][:step], file, chunk, table):
+                return None
+    return values if len(values) == stop - start else values[start - first : stop - first].copy()
+
+
+def _find(file: FileIO, table: int, size: int, tag: bytes) -> bytes:
+    file.seek(table + _home(tag, size) * _SLOT)
+    slots = file.read(_REACH * _SLOT)
+    at = slots.find(tag)
+    return b"" if at % _SLOT else slots[at : at + _SLOT]
+
+
+def _fill(values: np.ndarray, file: FileIO, entry: bytes, limit: int) -> bool:
+    file.seek(min(_HEAD.unpack_from(entry)[1], limit))
+    return file.readinto(values.data) == values.nbytes and entry[_HEAD.size :] == _digest(entry[: _HEAD.size], values)
+
+
+def _tag(key: str, shape: Sequence[int], chunk: int) -> bytes:
+    return xxh3_64_digest(" ".join([key, *map(str, shape), str(chunk)]).encode())
+
+
+def _home(tag: bytes, size: int) -> int:
+    return int.from_bytes(tag[:8], "little") % size
+
+
+def _digest(head: bytes, values: np.ndarray) -> bytes:
+    return xxh3_64_digest(values.data, xxh3_64_intdigest(head))

@@ -1,0 +1,80 @@
+"""The shortcut into a shard gives what h5py gives, or nothing."""
+
+import random
+
+import h5py
+import numpy as np
+import pytest
+
+from lhotse_ext import analyze, extract, load_field
+from lhotse_ext.storage import hdf5, shortcut
+
+ALL = slice(None)
+
+
+def write(path, arrays):
+    file = hdf5.ArrayFile()
+    for key, array in arrays.items():
+        file.add(key, array)
+    path.write_bytes(file.close())
+    return str(path)
+
+
+@pytest.mark.parametrize("dtype", ["float16", "float32", "int16", "int64", "uint8"])
+def test_any_rows_of_any_array_equal_h5pys(tmp_path, monkeypatch, dtype):
+    monkeypatch.setattr(hdf5, "_CHUNK_BYTES", 500)
+    seeded, values = random.Random(0), np.random.default_rng(0)
+    shapes = [(seeded.randint(1, 200), *seeded.choice([(), (1,), (7,), (3, 2)])) for _ in range(100)]
+    arrays = {f"ключ{i}": values.integers(200, size=shape[::-1]).astype(dtype).T for i, shape in enumerate(shapes)}
+    path = write(tmp_path / "a.h5", arrays)
+    with h5py.File(path) as file:
+        for key, array in arrays.items():
+            start = seeded.randrange(len(array))
+            for rows in (ALL, slice(start, None), slice(start, start + seeded.randint(1, 90))):
+                found = shortcut.read(path, key, array.shape, rows)
+                np.testing.assert_array_equal(found, file[key][rows], strict=True)
+                assert np.array_equal(found, array[rows]) and found.flags.writeable
+
+
+def test_a_flipped_bit_anywhere_never_gives_other_values(tmp_path, monkeypatch):
+    monkeypatch.setattr(hdf5, "_CHUNK_BYTES", 40)
+    array = np.arange(56, dtype=np.int16).reshape(8, 7)
+    path = write(tmp_path / "a.h5", {"a": array, "b": array + 1})
+    content, refused = (tmp_path / "a.h5").read_bytes(), 0
+    for at in [at for at in range(len(content)) if any(content[max(0, at - 8) : at + 1])]:
+        for bit in (0x01, 0x80):
+            (tmp_path / "a.h5").write_bytes(content[:at] + bytes([content[at] ^ bit]) + content[at + 1 :])
+            for rows in (ALL, slice(6, 8)):
+                found = shortcut.read(path, "a", array.shape, rows)
+                assert found is None or np.array_equal(found, array[rows])
+                refused += found is None
+    assert refused > 2 * array.nbytes
+
+
+def test_what_the_table_lacks_is_read_through_hdf5(tmp_path, monkeypatch):
+    monkeypatch.setattr(shortcut, "_REACH", 1)  # Every collision now leaves an array out.
+    arrays = {str(i): np.full(3, i, np.int16) for i in range(50)} | {"double": np.ones(3)}
+    path = write(tmp_path / "a.h5", arrays)
+    assert 1 < sum(shortcut.read(path, key, (3,), ALL) is None for key in arrays) < 25
+    assert all(np.array_equal(hdf5.read_array(path, key, (3,), ALL), array) for key, array in arrays.items())
+
+
+@pytest.mark.parametrize("edit", ["in place", "replaced", "swapped"])
+def test_a_file_edited_with_h5py_gives_its_new_values(tmp_path, edit):
+    path = write(tmp_path / "a.h5", {"a": np.zeros(5, np.float32), "b": np.ones(5, np.float32)})
+    with h5py.File(path, "r+") as file:
+        if edit == "in place":
+            file["a"][:] = 1
+        else:
+            del file["a"]
+            file["a"] = file["b"] if edit == "swapped" else file["b"][:]
+    assert hdf5.read_array(path, "a", (5,), ALL).tolist() == [1] * 5
+
+
+def test_analyze_finds_damage_that_the_shortcut_passes_by(cuts, snac, tmp_path):
+    cut = extract(cuts, {"snac": snac}, tmp_path / "out")[0]
+    expected, (shard,) = load_field(cut, "snac"), tmp_path.glob("out/shards/*/*.h5")
+    assert "unreadable" not in analyze(tmp_path / "out").to_text()
+    shard.write_bytes(bytes(8) + shard.read_bytes()[8:])
+    assert np.array_equal(load_field(cut, "snac"), expected)
+    assert "is damaged" in analyze(tmp_path / "out").to_text()
