@@ -11,7 +11,7 @@ COMPAT_TESTS := tests/test_*.py tests/models tests/extractors/test_extractors.py
 ONE_THREAD := OMP_NUM_THREADS=1 OPENBLAS_NUM_THREADS=1
 PYTEST := -m pytest -q -n 2 --dist worksteal
 
-.PHONY: demo test test-compat install
+.PHONY: demo test test-compat bench install
 
 demo: $(READY)
 	$(BIN)/lhotse-ext demo $(if $(CORPUS),--corpus "$(CORPUS)")
@@ -25,11 +25,20 @@ test: $(READY)
 test-compat: $(COMPAT)/.installed
 	$(ONE_THREAD) $(COMPAT)/bin/python $(PYTEST) $(COMPAT_TESTS)
 
+bench: .venv/.bench
+	$(BIN)/python -m benchmarks $(ONLY) --lhotse2 .venv/lhotse2 $(if $(DIGITS),--digits "$(DIGITS)")
+
 install: $(READY)
 
 $(READY): pyproject.toml
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv
 	$(BIN)/python -m pip install --editable ".[dev]"
+	touch $@
+
+# The benchmarks' peers. Lhotse 2 lies in a folder of its own, beside the installed release.
+.venv/.bench: $(READY)
+	$(BIN)/python -m pip install --editable ".[bench]"
+	$(BIN)/python -m pip install --upgrade --no-deps --target .venv/lhotse2 "lhotse>=2.0.0a0"
 	touch $@
 
 $(COMPAT)/.installed: pyproject.toml

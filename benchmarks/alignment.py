@@ -6,7 +6,6 @@ DIGITS_FOLDER holds ``<digit>_<speaker>_<take>.wav`` files of the Free Spoken Di
 """
 
 import argparse
-import time
 from itertools import groupby
 from pathlib import Path
 
@@ -18,6 +17,7 @@ import whisper.timing
 from torchaudio.functional import forced_align, merge_tokens
 from transformers import AutoModelForCTC, AutoProcessor
 
+from benchmarks.tables import print_table
 from lhotse_ext.alignment.cuts import load_aligner
 from lhotse_ext.audio import resample
 from lhotse_ext.models.sources import ModelSource
@@ -26,7 +26,7 @@ from lhotse_ext.models.whisper.checkpoint import load_decoder, load_encoder
 RATE = 16000
 CTC = "facebook/wav2vec2-base-960h"
 # The range of the gaps in seconds, and white noise as a share of the speech's amplitude.
-CONDITIONS = {"silent gaps": ((0.1, 0.5), 0), "noise at 20 dB": ((0.1, 0.5), 0.1), "no gaps": ((0, 0), 0)}
+CONDITIONS = {"Silent gaps": ((0.1, 0.5), 0), "Gaps, and noise 20 dB down": ((0.1, 0.5), 0.1), "No gaps": ((0, 0), 0)}
 NAMES = ["zero", "one", "two", "three", "four", "five", "six", "seven", "eight", "nine"]
 
 
@@ -92,6 +92,17 @@ def find_alignment(name):
     return align
 
 
+def row(title, build, model, conditions):
+    align, cells = build(model), [f"{title}, {model.rpartition('/')[2]}"]
+    for utterances in conditions.values():
+        errors = [
+            abs(np.array(align(samples, " ".join(NAMES[each] for each in digits))) - truth)
+            for samples, digits, truth in utterances
+        ]
+        cells.append(f"{np.mean(np.less_equal(errors, 0.1)):.0%} ({np.mean(np.less_equal(errors, 0.05)):.0%})")
+    return cells
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("digits", type=Path)
@@ -107,23 +118,13 @@ def main():
     }
 
     print(f"Boundaries within 100 ms (within 50 ms), of {12 * options.utterances} in each condition")
-    print(f"{'':44}{''.join(f'{name:>16}' for name in conditions)}  x real time")
-    for title, build, model in [
-        ("lhotse-ext", ours, CTC),
-        ("plain forced_align", plain_ctc, CTC),
-        ("lhotse-ext", ours, options.whisper),
-        ("find_alignment", find_alignment, options.whisper),
-    ]:
-        align, cells, speeds = build(model), [], []
-        for utterances in conditions.values():
-            errors = []
-            for samples, digits, truth in utterances:
-                began = time.perf_counter()
-                errors.append(abs(np.array(align(samples, " ".join(NAMES[each] for each in digits))) - truth))
-                speeds.append(len(samples) / RATE / (time.perf_counter() - began))
-            cells.append(f"{np.mean(np.less_equal(errors, 0.1)):.0%} ({np.mean(np.less_equal(errors, 0.05)):.0%})")
-        name = f"{title}, {model.rpartition('/')[2]}"
-        print(f"{name:44}{''.join(f'{cell:>16}' for cell in cells)}{np.median(speeds):13.1f}", flush=True)
+    aligners = [
+        ("`align`", ours, CTC),
+        ("plain `forced_align`", plain_ctc, CTC),
+        ("`align`", ours, options.whisper),
+        ("openai-whisper's `find_alignment`", find_alignment, options.whisper),
+    ]
+    print_table(["Aligner", *conditions], (row(*aligner, conditions) for aligner in aligners))
 
 
 if __name__ == "__main__":

@@ -19,6 +19,7 @@ import numpy as np
 from lhotse import AudioSource, MonoCut, Recording, SupervisionSegment
 from lhotse.supervision import AlignmentItem
 
+from benchmarks.tables import print_table
 from lhotse_ext import fields
 from lhotse_ext.analysis.clips import Clip, Field, Place
 from lhotse_ext.analysis.ledger import Ledger
@@ -35,12 +36,12 @@ PROVENANCE = {
 }
 # The peak is read from /proc, since getrusage would carry over the peak of the parent.
 MEASURE = """
-import json, re, sys, time
+import json, re, sys
 from lhotse_ext.analysis import analyze
 peak = lambda: int(re.search(r"VmHWM:\\s*(\\d+)", open("/proc/self/status").read())[1]) / 1024
-imported, start = peak(), time.perf_counter()
+imported = peak()
 report = analyze(sys.argv[1])
-print(json.dumps([report.ready, report.samples, time.perf_counter() - start, imported, peak()]))
+print(json.dumps([report.ready, report.samples, imported, peak()]))
 """
 
 
@@ -68,7 +69,7 @@ def with_the_section(samples: list[tuple[Place, Clip, Field]]) -> list[float]:
         return [level["perplexity"] for level in section.summary()["levels"]]
 
 
-def snac_speed(count: int) -> None:
+def snac_speed(count: int) -> list[str]:
     random = np.random.default_rng(0)
     seconds = random.lognormal(math.log(9), 0.7, count).clip(0.5, 30)
     clips = [ORPHEUS.codes_to_ids(random.integers(4096, size=(math.ceil(s * SNAC_FRAME_RATE), 7))) for s in seconds]
@@ -84,10 +85,11 @@ def snac_speed(count: int) -> None:
             best[index] = min(best[index], time.process_time() - start)
     np.testing.assert_allclose(results[0], results[1])
     tokens = sum(map(len, clips))
-    print(f"SNAC section: {count:,} clips, {tokens:,} tokens, best of {REPEATS}")
-    for name, taken in zip(("per-token loop", "analyze"), best, strict=True):
-        print(f"  {name:<16}{tokens / taken / 1e6:6.1f} M tokens/s")
-    print(f"  ratio           {best[0] / best[1]:6.1f}x")
+    loop, section = (tokens / taken / 1e6 for taken in best)
+    return [
+        f"SNAC section, {count:,} clips of {tokens / 1e6:.1f} M tokens, best of {REPEATS}",
+        f"{section:.0f} M tokens/s, {section / loop:.1f} times a per-token Python loop ({loop:.1f} M)",
+    ]
 
 
 def random_cuts(folder: Path) -> Iterator[MonoCut]:
@@ -112,20 +114,23 @@ def random_cuts(folder: Path) -> Iterator[MonoCut]:
         yield from cuts
 
 
-def peak_memory(count: int) -> None:
-    print("Peak resident memory of a new process")
-    peaks = []
+def peak_memory(count: int) -> list[str]:
+    peaks, added = [], []
     for size in (count, 10 * count):
         with tempfile.TemporaryDirectory() as folder:
             cuts = islice(random_cuts(Path(folder)), size)
             write_jsonl(Path(folder, "cuts.jsonl.gz"), (cut.to_dict() for cut in cuts))
             output = subprocess.check_output([sys.executable, "-c", MEASURE, folder])
-        ready, samples, seconds, imported, peak = json.loads(output)
+        ready, samples, imported, peak = json.loads(output)
         if not ready or samples != size:
             raise SystemExit("The benchmark's data was not found ready.")
-        print(f"  {size:7,} cuts: {peak:.1f} MB, {peak - imported:.1f} after imports; {size / seconds:,.0f} cuts/s")
         peaks.append(peak)
-    print(f"  growth {peaks[1] / peaks[0] - 1:.1%}")
+        added.append(peak - imported)
+    return [
+        f"Peak resident memory, {count:,} and {10 * count:,} cuts of 1 to 3 s",
+        f"{peaks[0]:.0f} MB and {peaks[1]:.0f} MB, {peaks[1] / peaks[0] - 1:.1%} more; of that, {added[0]:.0f} MB and "
+        f"{added[1]:.0f} MB come after the imports",
+    ]
 
 
 if __name__ == "__main__":
@@ -133,5 +138,4 @@ if __name__ == "__main__":
     parser.add_argument("--clips", type=int, default=10_000, help="for the SNAC section")
     parser.add_argument("--cuts", type=int, default=2_000, help="the smaller size; the larger takes 0.8 MB for each")
     arguments = parser.parse_args()
-    snac_speed(arguments.clips)
-    peak_memory(arguments.cuts)
+    print_table(["Measurement", "Result"], [snac_speed(arguments.clips), peak_memory(arguments.cuts)])

@@ -10,9 +10,9 @@ import numpy as np
 import soundfile
 from lhotse import CutSet, Recording
 
-from benchmarks.race import machine, speech_clips
+from benchmarks.inputs import speech, untrained_snac
+from benchmarks.tables import machine
 from lhotse_ext import SnacExtractor, SnacExtractorConfig, WhisperExtractor, WhisperExtractorConfig, extract
-from lhotse_ext.models.snac.untrained import write_untrained_checkpoint
 
 RATE = 48000
 
@@ -29,14 +29,13 @@ def main() -> None:
 
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)
-        minute = np.resize(np.concatenate(speech_clips(RATE)), 60 * RATE)
+        minute = np.resize(speech(RATE), 60 * RATE)
         with soundfile.SoundFile(folder / "long.wav", "w", RATE, channels=2) as file:
             for _ in range(options.minutes):
                 file.write(np.stack([minute, minute / 2], axis=1))
-        checkpoint = write_untrained_checkpoint(folder / "snac", speech_clips(24000)[0])
         extractors = {
             "whisper": WhisperExtractor(WhisperExtractorConfig(options.whisper, "cpu")),
-            "snac": SnacExtractor(SnacExtractorConfig(str(checkpoint), "cpu")),
+            "snac": SnacExtractor(SnacExtractorConfig(untrained_snac(folder), "cpu")),
         }
         for extractor in extractors.values():
             extractor.encode(minute[:100], RATE)

@@ -75,7 +75,7 @@ def _whisper(model: str, encoder: Callable[[torch.Tensor], torch.Tensor], device
 
     def encode(clip: np.ndarray) -> np.ndarray:
         mel = whisper.log_mel_spectrogram(whisper.pad_or_trim(clip), bins, device=device)
-        return encoder(mel[None])[0, : count_frames(len(clip))].cpu().numpy()
+        return encoder(mel[None])[0, : count_frames(len(clip))].float().cpu().numpy()
 
     return encode
 

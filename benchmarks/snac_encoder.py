@@ -50,7 +50,7 @@ def one_core(scratch: Path) -> Iterator[Row]:
 
 
 def two_cores(scratch: Path) -> Iterator[Row]:
-    clips, model = speech_clips(RATE), untrained_snac(scratch)
+    clips, model = speech_clips(RATE, 25), untrained_snac(scratch)  # About a batch of `extract`.
     audio = sum(map(len, clips)) / RATE
     loaders = {"ours": partial(ours, model, "encode_batch"), "peak": partial(limits.peak, audio * GFLOP)}
     contenders = {f"{name} {cores}": Contender(loaders[name], cores=cores) for cores in (1, 2) for name in loaders}

@@ -7,6 +7,7 @@ Both sides make the same batches of 16 clips of speech. "From files" includes re
 
 import tempfile
 import time
+from itertools import chain
 from pathlib import Path
 
 import numpy as np
@@ -15,8 +16,8 @@ import torch
 from lhotse import CutSet, Recording, SupervisionSegment
 from transformers import WhisperProcessor
 
-import lhotse_ext
-from lhotse_ext.audio import resample
+from benchmarks.inputs import speech
+from benchmarks.tables import print_table
 from lhotse_ext.datasets.whisper import WhisperFinetuningDataset
 
 MODEL, RATE, BATCH, ROUNDS = "openai/whisper-tiny", 16000, 16, 15
@@ -24,11 +25,9 @@ LENGTHS = {"1-10 s, as in LJSpeech": (1, 10), "10-17 s, as in LibriSpeech": (10,
 
 
 def make_rows(shortest, longest):
-    files = sorted(Path(lhotse_ext.__file__).parent.glob("demo_corpus/audio/*"))
-    speech = np.concatenate([resample(*soundfile.read(path, dtype="float32"), RATE) for path in files])
     return [
         {
-            "audio": {"array": speech[i * 4 * RATE :][: int(seconds * RATE)], "sampling_rate": RATE},
+            "audio": {"array": speech(RATE)[i * 4 * RATE :][: int(seconds * RATE)], "sampling_rate": RATE},
             "transcription": "Air scatters blue light more than red. " * int(1 + seconds / 3),
         }
         for i, seconds in enumerate(np.linspace(shortest, longest, BATCH))
@@ -63,19 +62,19 @@ def race(name, ours, theirs):
         (ours, theirs)[index[1]]()
         seconds[index] = time.process_time() - began
     fast, slow = np.median(seconds, axis=0) * 1000
-    print(f"| {name} | {slow:.0f} | {fast:.0f} | {slow / fast:.1f}x | {difference:.0e} |")
+    return [name, f"{slow:.0f}", f"{fast:.0f}", f"{slow / fast:.1f}x", f"{difference:.0e}"]
 
 
 def compare(name, rows, folder, dataset, processor):
     texts = [row["transcription"] for row in rows]
     paths = [folder / f"{i}.wav" for i in range(len(rows))]
     cuts = CutSet.from_cuts(list(map(make_cut, rows, paths)))
-    race(
+    yield race(
         f"{name}, from rows",
         lambda: dataset[rows],
         lambda: by_processor(processor, [row["audio"]["array"] for row in rows], texts),
     )
-    race(
+    yield race(
         f"{name}, from files",
         lambda: dataset[cuts],
         lambda: by_processor(processor, [soundfile.read(path, dtype="float32")[0] for path in paths], texts),
@@ -86,10 +85,9 @@ def main():
     torch.set_num_threads(1)
     dataset = WhisperFinetuningDataset(MODEL, language="en")
     processor = WhisperProcessor.from_pretrained(MODEL, language="en", task="transcribe")
-    print("| Clips | Processor, ms | Ours, ms | Speed | Largest difference |\n|---|---|---|---|---|")
     with tempfile.TemporaryDirectory() as folder:
-        for name, lengths in LENGTHS.items():
-            compare(name, make_rows(*lengths), Path(folder), dataset, processor)
+        kinds = (compare(name, make_rows(*span), Path(folder), dataset, processor) for name, span in LENGTHS.items())
+        print_table(["Clips", "Processor, ms", "Ours, ms", "Speed", "Largest difference"], chain.from_iterable(kinds))
 
 
 if __name__ == "__main__":

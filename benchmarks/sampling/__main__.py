@@ -8,6 +8,7 @@ import shutil
 import subprocess
 import sys
 import tempfile
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
@@ -15,6 +16,7 @@ from typing import NamedTuple
 import click
 
 from benchmarks.sampling.corpus import write_manifest
+from benchmarks.tables import print_table
 
 
 class Entrant(NamedTuple):
@@ -51,36 +53,28 @@ class Bench:
         return [min(runs, key=lambda result: result["seconds"]) for runs in zip(*rounds, strict=True)]
 
 
-def row(*cells: str) -> None:
-    click.echo("| " + " | ".join(cells) + " |")
-
-
-def table(*heads: str) -> None:
-    click.echo()
-    row(*heads)
-    row(*["---"] * len(heads))
-
-
-def quality(bench: Bench) -> None:
-    table("Batches", "Padding", "Batches over a limit", "Mates that meet again")
-    for name, sides in (("single", ["source"]), ("pairs", ["source", "target"])):
-        for kind in ("ours", "lhotse"):
+def quality(bench: Bench) -> Iterator[list[str]]:
+    for name, sides in (("`SingleCutSampler`", ["source"]), ("`CutPairsSampler`", ["source", "target"])):
+        for kind, label in (("ours", name), ("lhotse", "Lhotse" + ", pairs" * (len(sides) - 1))):
             result = bench.run("quality", kind, list(map(bench.manifest, sides)))
             padding = " / ".join(f"{share:.2%}" for share in result["padding"])
-            row(f"{name}, {kind}", padding, f"{result['broken']:.0%}", f"{result['again']:.1%}")
+            yield [label, padding, f"{result['broken']:.0%}", f"{result['again']:.1%}"]
 
 
-def speed(bench: Bench, lhotse2: Path | None) -> None:
-    table("Speed", "Ours", "Lhotse", "Ratio")
-    names = {"first_read": "index built / manifest read", "epoch": "epoch of one rank of 64", "resume": "resume"}
+def speed(bench: Bench, lhotse2: Path | None) -> Iterator[list[str]]:
+    names = {
+        "first_read": "Building the index, against Lhotse reading the manifest once",
+        "epoch": "The epoch of one rank of 64, index built",
+        "resume": "Resuming at 90%, up to the first batch, index built",
+    }
     for case, name in names.items():
         peers = {name: Entrant("lhotse", [bench.manifest()])}
         if lhotse2 and case == "resume":
             plain = bench.manifest(suffix=".jsonl")  # Lhotse 2 cannot index gzip
-            peers[f"{name}, Lhotse 2 indexed"] = Entrant("lhotse-indexed", [plain], lhotse2)
+            peers["The same against Lhotse 2 with its own index"] = Entrant("lhotse-indexed", [plain], lhotse2)
         ours, *results = bench.race(case, Entrant("ours", [bench.manifest()]), *peers.values())
         for label, peer in zip(peers, results, strict=True):
-            row(label, _timing(ours), _timing(peer), f"{peer['seconds'] / ours['seconds']:.1f}x")
+            yield [label, _timing(ours), _timing(peer), f"{peer['seconds'] / ours['seconds']:.1f}x"]
 
 
 def _timing(result: dict) -> str:
@@ -90,17 +84,14 @@ def _timing(result: dict) -> str:
     return text
 
 
-def scaling(bench: Bench) -> None:
-    table("Scaling", f"{bench.cuts:,} cuts", f"{10 * bench.cuts:,} cuts", "Growth")
+def scaling(bench: Bench) -> Iterator[list[str]]:
     sizes = [Entrant("ours", [bench.manifest(scale=scale)]) for scale in (1, 10)]
-    for case, name in (("first_read", "index built"), ("epoch", "epoch of one rank of 64")):
-        results = bench.race(case, *sizes)
-        for clock, label in (("seconds", name), ("cpu", f"{name}, CPU time")):
-            small, large = (result[clock] for result in results)
-            row(label, f"{small:.3f} s", f"{large:.3f} s", f"{large / small:.1f}x")
+    for case, name in (("first_read", "Building the index"), ("epoch", "The epoch of one rank of 64")):
+        small, large = (result["seconds"] for result in bench.race(case, *sizes))
+        yield [name, f"{small:.3f} s", f"{large:.3f} s", f"{large / small:.1f}x"]
     small, large = (bench.run("memory", *size)["bytes"] for size in sizes)
     slope = (large - small) / (9 * bench.cuts)
-    row("peak memory", f"{small / 1e6:.1f} MB", f"{large / 1e6:.1f} MB", f"{slope:.0f} bytes a cut")
+    yield ["That rank's peak memory", f"{small / 1e6:.1f} MB", f"{large / 1e6:.1f} MB", f"{slope:.0f} bytes a cut"]
 
 
 @click.command(help=__doc__)
@@ -114,11 +105,12 @@ def main(cuts: int, repeats: int, only: str | None, keep: Path | None, lhotse2: 
         bench = Bench(keep or Path(scratch), cuts, repeats)
         bench.folder.mkdir(parents=True, exist_ok=True)
         if only in (None, "quality"):
-            quality(bench)
+            heads = ["", "Padding (source / target)", "Batches over a limit", "Mates that meet again"]
+            print_table(heads, quality(bench))
         if only in (None, "speed"):
-            speed(bench, lhotse2)
+            print_table(["", "Ours", "Lhotse", "Ratio"], speed(bench, lhotse2))
         if only in (None, "scaling"):
-            scaling(bench)
+            print_table(["", f"{cuts:,} cuts", f"{10 * cuts:,} cuts", "Growth"], scaling(bench))
 
 
 if __name__ == "__main__":

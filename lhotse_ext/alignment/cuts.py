@@ -5,7 +5,6 @@ import os
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
-from pathlib import Path
 from typing import Any
 
 from lhotse import CutSet, SupervisionSegment
@@ -98,7 +97,7 @@ def align(
 
 def load_aligner(model: str, device: str = "auto") -> Aligner:
     """The aligner for a CTC or a Whisper model, whichever ``model`` is."""
-    source = None if Path(model).expanduser().is_file() else ModelSource(model, _REMEDY)
+    source = None if user_path(model).is_file() else ModelSource(model, _REMEDY)
     if source is None or source.config().get("model_type") == "whisper":
         from lhotse_ext.alignment.whisper import WhisperAligner
 

@@ -12,7 +12,6 @@ from lhotse_ext.cli import (
     decode,
     demo,
     export,
-    export_chatterbox,
     extract,
     importing,
     plan,
@@ -46,7 +45,6 @@ def main() -> None:
     logging.basicConfig(format="%(levelname)s: %(message)s")
 
 
-export.export.add_command(export_chatterbox.chatterbox)
 for command in (
     demo.demo,
     prepare.prepare,

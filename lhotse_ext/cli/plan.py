@@ -10,6 +10,7 @@ from typing import Any
 import click
 
 from lhotse_ext.cli.cut_arguments import EXISTING
+from lhotse_ext.corpora.names import SIDES
 from lhotse_ext.corpora.writing import manifest_path
 from lhotse_samplers import CutPairsSampler, SingleCutSampler
 from lhotse_samplers.budget import UNITS
@@ -58,9 +59,12 @@ _NUMBER: dict[str, Any] = {"type": _COUNT, "metavar": "N"}
 def plan(cuts: Path, target_cuts: Path | None, epoch: int, **options: Any) -> None:
     """Report an epoch's steps, padding, fill, largest batch and rank balance, without reading audio.
 
-    CUTS is a cut manifest, or a folder that holds cuts.jsonl.gz. With TARGET_CUTS, batches hold pairs
-    joined by id: the limits are then the source's, and --max-target-* are the target's.
+    CUTS is a cut manifest, or a folder that holds cuts.jsonl.gz. With TARGET_CUTS, or a folder that has both
+    sides, batches hold pairs joined by id: the limits are then the source's, and --max-target-* are the target's.
     """
+    sides = [manifest_path(cuts, side) for side in SIDES]
+    if target_cuts is None and not manifest_path(cuts, "").is_file() and all(path.is_file() for path in sides):
+        cuts, target_cuts = sides
     _check_call(options, paired=target_cuts is not None)
     paths = [manifest_path(path, "") if path.is_dir() else path for path in (cuts, target_cuts) if path]
     if target_cuts:

@@ -19,6 +19,7 @@ from lhotse_ext.extraction.runners import ExecutorRunner, LocalRunner, on_execut
 from lhotse_ext.extraction.signals import exit_on_sigterm
 from lhotse_ext.extractors import ModelExtractor
 from lhotse_ext.fields import check_name
+from lhotse_ext.files import user_path
 
 
 def extract(
@@ -100,7 +101,7 @@ def launch(
         elif executor is None and place.world_size > 1 and uses_gpu:
             claim_gpu(place.local_rank)
         runner: LocalRunner | ExecutorRunner = local if executor is None else on_executor(local, executor, num_jobs)
-        return run_job(parts, runner, folder.expanduser().resolve(), place, overwrite, progress, rejected)
+        return run_job(parts, runner, user_path(folder).resolve(), place, overwrite, progress, rejected)
 
 
 def _check_call(parts: Mapping[str, Any], extractors: Any, batch_duration: float | None, num_jobs: int) -> None:

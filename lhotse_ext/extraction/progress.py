@@ -64,7 +64,8 @@ class Summary:
     rejected: list[Rejection] = field(default_factory=list)
 
     def __str__(self) -> str:
-        work = f"Extracted {' and '.join(self.fields)} for {self.computed:,} cuts"
+        fields = " and ".join(filter(None, [", ".join(self.fields[:-1]), self.fields[-1]]))
+        work = f"Extracted {fields} for {self.computed:,} cuts"
         if self.computed:
             speed = self.computed_seconds / self.elapsed
             work += f" ({_span(self.computed_seconds)} of audio) in {_span(self.elapsed)}, {speed:.1f}x real time"

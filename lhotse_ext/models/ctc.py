@@ -1,12 +1,12 @@
 """A CTC speech model in transformers' format, such as wav2vec2: its alphabet, and its scores for each frame."""
 
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 
 from lhotse_ext.extras import require
+from lhotse_ext.files import user_path
 from lhotse_ext.models.devices import exact_inference
 from lhotse_ext.models.sources import ModelSource
 
@@ -76,7 +76,7 @@ def _load(transformers: Any, source: ModelSource, options: dict[str, str]) -> An
     verbosity = transformers.logging.get_verbosity()
     transformers.logging.set_verbosity_error()
     try:
-        name = str(Path(source.name).expanduser()) if source.name.startswith("~") else source.name
+        name = str(user_path(source.name)) if source.name.startswith("~") else source.name
         model, loading = transformers.AutoModelForCTC.from_pretrained(name, output_loading_info=True, **options)
     except (OSError, ValueError, RuntimeError) as error:
         raise source.error(str(error).partition("\n")[0].rstrip(".")) from error

@@ -1,7 +1,6 @@
 """The S3 speech tokenizer, version 2, as Chatterbox and CosyVoice 2 use it. The ``s3tokenizer`` package runs it."""
 
 from collections.abc import Iterator, Sequence
-from pathlib import Path
 from types import ModuleType
 from typing import Any
 
@@ -10,6 +9,7 @@ import torch
 
 from lhotse_ext.errors import ConfigError, DataError
 from lhotse_ext.extras import require
+from lhotse_ext.files import user_path
 from lhotse_ext.models.devices import exact_inference, in_batches
 from lhotse_ext.models.mel import HOP, SAMPLING_RATE, WINDOW
 from lhotse_ext.models.sources import ModelSource, read_tensors, weights_hash
@@ -101,7 +101,7 @@ def _package() -> ModuleType:
 
 
 def _read_weights(name: str) -> dict[str, torch.Tensor]:
-    package, path = _package(), Path(name).expanduser()
+    package, path = _package(), user_path(name)
     if not path.is_file():
         files = ["s3gen.safetensors", "s3gen_meanflow.safetensors"]  # The second is Turbo's.
         tensors = ModelSource(name, _REMEDY).tensors(files, lambda key: key.startswith(_PREFIX))

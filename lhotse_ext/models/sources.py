@@ -14,6 +14,7 @@ import torch
 from huggingface_hub.errors import EntryNotFoundError, HfHubHTTPError, LocalEntryNotFoundError
 
 from lhotse_ext.errors import ConfigError
+from lhotse_ext.files import user_path
 
 
 class ModelUnavailableError(ConfigError):
@@ -29,7 +30,7 @@ class ModelSource:
     def __init__(self, name: str, remedy: str) -> None:
         self.name = name
         self.remedy = remedy
-        folder = Path(name).expanduser()
+        folder = user_path(name)
         self._folder = folder if folder.is_dir() else None
         if self._folder is None and folder.exists():
             raise self.error("it is a file, not a checkpoint folder")

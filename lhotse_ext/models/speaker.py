@@ -1,7 +1,6 @@
 """Chatterbox's voice encoder: an LSTM over 1.6 s windows, whose outputs are averaged into one unit vector."""
 
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -9,6 +8,7 @@ import torch
 import torch.nn.functional as F
 
 from lhotse_ext.errors import ConfigError, DataError
+from lhotse_ext.files import user_path
 from lhotse_ext.models.devices import exact_inference
 from lhotse_ext.models.mel import HOP, SAMPLING_RATE, mel_power
 from lhotse_ext.models.sources import ModelSource, read_tensors, weights_hash
@@ -93,7 +93,7 @@ def _windows(mel: torch.Tensor) -> torch.Tensor:
 
 
 def _read_weights(name: str) -> dict[str, torch.Tensor]:
-    path = Path(name).expanduser()
+    path = user_path(name)
     if not path.is_file():
         return ModelSource(name, _REMEDY).tensors(["ve.safetensors"], lambda key: True)
     tensors: Any = read_tensors(path, lambda key: True)

@@ -1,12 +1,12 @@
 """Loading a text tokenizer, without transformers where the model has a ``tokenizer.json``."""
 
-from pathlib import Path
 from typing import NamedTuple
 
 from tokenizers import Tokenizer
 
 from lhotse_ext.errors import ConfigError
 from lhotse_ext.extras import require
+from lhotse_ext.files import user_path
 from lhotse_ext.models.sources import ModelSource
 
 _REMEDY = "Pass a hub name, a folder with the tokenizer's files, or a tokenizer.json."
@@ -21,7 +21,7 @@ class LoadedTokenizer(NamedTuple):
 
 def load_tokenizer(name: str) -> LoadedTokenizer:
     """:param name: a hub name, a folder, or a file of the ``tokenizers`` library."""
-    path = Path(name).expanduser()
+    path = user_path(name)
     source = ModelSource(str(path.parent) if path.is_file() else name, _REMEDY)
     file = path if path.is_file() else source.find("tokenizer.json")
     if file is None and source.find("vocab.json") is None:

@@ -2,6 +2,7 @@
 
 import math
 import os
+import pickle
 import platform
 import re
 import shutil
@@ -106,6 +107,16 @@ numpy.savez("out", LANES, *(model.encode(numpy.load("clip.npy"), 24000) for mode
     assert np.array_equal(states, extractors["whisper"].encode(clip, 24000))
 
 
+def test_without_numbas_compiler_torch_takes_over(extractors, tmp_path):
+    script = (
+        "import pickle, numpy; clip = numpy.ones(999, 'f4');"
+        "print(*(each.encode(clip, 16000).shape for each in pickle.load(open('extractors', 'rb')).values()))"
+    )
+    (tmp_path / "extractors").write_bytes(pickle.dumps(extractors))
+    outcome = python(script, cwd=tmp_path, NUMBA_DISABLE_JIT="1")
+    assert outcome.stdout == "(4, 32) (1, 7)\n" and "for SNAC: NUMBA_DISABLE_JIT is set" in outcome.stderr
+
+
 def test_kernels_are_cached_with_a_read_only_install_and_renewed_with_their_parts(tmp_path):
     """A file in place of ``__pycache__`` stands for a read-only folder, which would not stop root."""
     package = tmp_path / "lhotse_ext"
@@ -125,5 +136,7 @@ def test_kernels_are_cached_with_a_read_only_install_and_renewed_with_their_part
     assert [run(), run()] == [(1.5, 0, False), (1.5, 1, False)]
     source = package / "models/cpu/functions.py"
     source.write_text(source.read_text().replace("sine * gain", "sine * gain * 2.0"))
+    assert run() == (2, 0, False)
+    (package / "models/snac/stream.py").write_text("")
     assert run() == (2, 0, False)
     assert run(package / "file") == (2, 0, True)

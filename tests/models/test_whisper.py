@@ -52,6 +52,16 @@ def test_tiny_matches_both_references(either_path, seconds):
     np.testing.assert_allclose(ours, by_transformers(reference, clip)[-1], atol=1e-3, rtol=0)
 
 
+@pytest.mark.skipif(not fused.supported(), reason="about the kernels")
+@torch.no_grad()
+def test_the_kernels_round_no_more_than_openai_whisper(tiny):
+    clip = speech(8, 16000, 30)
+    mel = whisper.log_mel_spectrogram(whisper.pad_or_trim(clip)).double()
+    exact = WhisperModel.from_pretrained(TINY, dtype=torch.float64).encoder(mel[None])[0][0, :400].numpy()
+    ours, theirs = (np.abs(each - exact).mean() for each in (*tiny.encode([clip]), by_openai(load_encoder(TINY), clip)))
+    assert ours < 1.1 * theirs
+
+
 def test_the_shortened_stem_is_exact_at_every_kind_of_length(whisper_checkpoint, either_path):
     """Loud noise to the last sample, so that an edge effect would show."""
     noise = np.random.default_rng(0).uniform(-1, 1, 480000).astype(np.float32)

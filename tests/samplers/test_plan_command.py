@@ -39,6 +39,13 @@ def test_figures_worked_out_from_the_durations(cuts):
     }
 
 
+def test_a_folder_with_both_sides_is_planned_as_pairs(tmp_path):
+    sides = tmp_path / "cuts_source.jsonl.gz", tmp_path / "cuts_target.jsonl.gz"
+    for path, durations in zip(sides, ([2, 4, 5], [3, 1, 9]), strict=True):
+        make_cuts(durations).to_file(path)
+    assert report(tmp_path, "--max-duration", 10) == report(*sides, "--max-duration", 10)
+
+
 def test_dropped_and_repeated_cuts(cuts):
     assert report(cuts, "--max-cuts", 4, "--drop-last")["Dropped"] == "2"
     assert report(cuts, "--max-cuts", 4, "--world-size", 8)["Repeated"].startswith("2, so that")

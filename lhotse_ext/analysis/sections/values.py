@@ -4,7 +4,6 @@ import json
 import math
 import re
 from collections import Counter
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,6 +13,7 @@ from lhotse_ext.analysis.checks import Check
 from lhotse_ext.analysis.clips import Clip, Field, Place
 from lhotse_ext.analysis.ledger import Ledger
 from lhotse_ext.analysis.tallies import Distribution
+from lhotse_ext.files import user_path
 
 WHISPER_WIDTHS = {"tiny": 384, "base": 512, "small": 768, "medium": 1024, "large": 1280}
 
@@ -144,6 +144,6 @@ def whisper_width(model: str) -> int | None:
     if size := re.fullmatch(r"openai/whisper-([a-z]+)(\.en|-v\d(-turbo)?)?", model):
         return WHISPER_WIDTHS.get(size[1])
     try:
-        return int(json.loads(Path(model, "config.json").expanduser().read_bytes())["d_model"])
+        return int(json.loads((user_path(model) / "config.json").read_bytes())["d_model"])
     except (OSError, ValueError, LookupError, TypeError):
         return None  # The report says that the model's width is not known.

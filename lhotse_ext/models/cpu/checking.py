@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Callable
 
+import numba
 import numpy as np
 from numba.core.errors import NumbaError
 
@@ -28,7 +29,7 @@ def deviation(fast: np.ndarray, plain: np.ndarray) -> str | None:
 def can_trust(model: str, find_fault: Callable[[], str | None]) -> bool:
     """Whether the kernels compile and ``find_fault`` finds nothing. Otherwise a warning says why not."""
     try:
-        fault = find_fault()
+        fault = "NUMBA_DISABLE_JIT is set" if getattr(numba.config, "DISABLE_JIT", False) else find_fault()
     except NumbaError as error:
         fault = f"numba cannot compile them ({str(error)[:300]})"
     if fault is not None:

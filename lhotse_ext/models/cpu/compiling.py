@@ -9,6 +9,9 @@ from typing import Any
 
 import numba
 
+# Without the wrappers for calls from Python and C, compiling takes less time.
+_PART: dict[str, Any] = {"error_model": "numpy", "no_cpython_wrapper": True, "no_cfunc_wrapper": True}
+
 _log = logging.getLogger(__name__)
 
 
@@ -18,7 +21,7 @@ def kernel(function: Callable[..., Any]) -> Callable[..., Any]:
     numba caches it beside its source or, if the install is read-only, in the user's cache folder.
     """
     # numba renews a cached function only when its own file changes, but names the cache after the function.
-    function.__qualname__ += f"_{_source_digest()}"
+    function.__qualname__ += f"_{_source_digest(Path(function.__code__.co_filename).parent)}"
     try:
         return numba.njit(function, nogil=True, cache=True, error_model="numpy")
     except RuntimeError:
@@ -28,17 +31,18 @@ def kernel(function: Callable[..., Any]) -> Callable[..., Any]:
 
 def part(function: Callable[..., Any]) -> Callable[..., Any]:
     """A function that only kernels call."""
-    return numba.njit(function, error_model="numpy", no_cpython_wrapper=True, no_cfunc_wrapper=True)
+    return numba.njit(function, **_PART)
 
 
 def inline(function: Callable[..., Any]) -> Callable[..., Any]:
     """A :func:`part` that is copied into its callers, so that its vectors stay in registers."""
-    return numba.njit(function, error_model="numpy", no_cpython_wrapper=True, no_cfunc_wrapper=True, forceinline=True)
+    return numba.njit(function, forceinline=True, **_PART)
 
 
 @cache
-def _source_digest() -> str:
-    sources = sorted(Path(__file__).parent.glob("*.py"))
+def _source_digest(folder: Path) -> str:
+    """Of all that a kernel in ``folder`` can call."""
+    sources = [*sorted(Path(__file__).parent.glob("*.py")), *sorted(folder.glob("*.py"))]
     return hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()[:8]
 
 

@@ -44,11 +44,6 @@ def product(matrix: Any, rows: int, panel: Any, depth: int, ahead: Any = None) -
     return a, b, c, d, e, f, g, h
 
 
-def panels(matrix: np.ndarray) -> np.ndarray:
-    """Lay out ``(depth, columns)`` as ``(columns / LANES, depth, LANES)``, the order in which it is read."""
-    return aligned(matrix.reshape(len(matrix), -1, LANES).transpose(1, 0, 2))
-
-
 def aligned(values: np.ndarray) -> np.ndarray:
     """A float32 copy that starts on a cache line, so that no load straddles two."""
     copy = aligned_zeros(*values.shape)

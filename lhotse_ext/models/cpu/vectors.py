@@ -11,8 +11,9 @@ from functools import partial
 from typing import Any
 
 import numba
-from llvmlite import binding, ir
+from llvmlite import ir
 from numba.core import cgutils
+from numba.core.codegen import get_host_cpu_features
 from numba.core.typeconv import Conversion
 from numba.extending import intrinsic, lower_builtin, lower_cast, models, register_model, type_callable
 
@@ -20,7 +21,7 @@ from numba.extending import intrinsic, lower_builtin, lower_cast, models, regist
 def has_feature(name: str) -> bool:
     """Whether kernels are compiled for a processor with ``name``, such as ``"avx2"``."""
     features = getattr(numba.config, "CPU_FEATURES", None)  # Set by users who compile for another processor.
-    return f"+{name}" in (binding.get_host_cpu_features().flatten() if features is None else features).split(",")
+    return f"+{name}" in (get_host_cpu_features() if features is None else features).split(",")
 
 
 # A vector is a row of parts of 16 lanes. As one LLVM vector of 48 it would be taken apart into scalars.

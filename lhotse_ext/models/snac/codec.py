@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from functools import cached_property
-from pathlib import Path
 
 import numpy as np
 import torch
@@ -10,6 +9,7 @@ from snac import SNAC
 from torch.nn.utils import parametrize
 
 from lhotse_ext.errors import DataError
+from lhotse_ext.files import user_path
 from lhotse_ext.models.cpu.checking import can_trust
 from lhotse_ext.models.devices import exact_inference
 from lhotse_ext.models.snac import fused, layout
@@ -36,11 +36,12 @@ class SnacCodec:
     def __init__(self, name: str, device: torch.device, precision: str = "float32") -> None:
         model = _load(ModelSource(name, _REMEDY))
         self.weights = weights_hash(model.encoder, model.quantizer)
-        self.untrained = (Path(name).expanduser() / UNTRAINED_MARKER).is_file()
+        self.untrained = (user_path(name) / UNTRAINED_MARKER).is_file()
         self.sampling_rate: int = model.sampling_rate
         self.frame_length = layout.frame_length(model)
         self.slots = len(layout.slot_levels(model.vq_strides))
-        self.model = _fold_weight_norm(model).to(device)
+        _fold_weight_norm(model.encoder, model.quantizer)  # The decoder is larger, and most runs never use it.
+        self.model = model.to(device)
         self._device = device
         self._precision = precision
 
@@ -97,9 +98,8 @@ def _load(source: ModelSource) -> SNAC:
     return model.eval().requires_grad_(False)
 
 
-def _fold_weight_norm(model: SNAC) -> SNAC:
+def _fold_weight_norm(*parts: torch.nn.Module) -> None:
     """Compute each normalised weight once, instead of on every call."""
-    for module in list(model.modules()):
+    for module in [module for part in parts for module in part.modules()]:
         if parametrize.is_parametrized(module, "weight"):
             parametrize.remove_parametrizations(module, "weight")
-    return model

@@ -8,7 +8,7 @@ import torch
 from snac import SNAC
 
 from lhotse_ext.models.cpu.checking import deviation, probe_signal
-from lhotse_ext.models.cpu.products import aligned, aligned_zeros, panels
+from lhotse_ext.models.cpu.products import aligned, aligned_zeros
 from lhotse_ext.models.cpu.threads import threaded_map
 from lhotse_ext.models.cpu.vectors import LANES
 from lhotse_ext.models.devices import exact_inference
@@ -93,8 +93,10 @@ def _unit(first: Any, depthwise: Any, second: Any, pointwise: Any) -> kernels.Un
 
 
 def _convolution(conv: Any) -> kernels.Convolution:
-    weights = panels(conv.weight.detach().numpy().T.reshape(-1, conv.out_channels))
-    return kernels.Convolution(weights, _array(conv.bias), conv.stride[0], conv.padding[0])
+    panels = _array(conv.weight.unflatten(0, (-1, LANES)).permute(0, 3, 2, 1)).reshape(
+        conv.out_channels // LANES, -1, LANES
+    )
+    return kernels.Convolution(panels, _array(conv.bias), conv.stride[0], conv.padding[0])
 
 
 def _depthwise(conv: Any) -> kernels.Depthwise:

@@ -4,11 +4,11 @@ Activations are float32 ``(time, channels)``, C-contiguous, with a multiple of `
 are "valid": the caller supplies the padding rows.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from lhotse_ext.models.cpu.compiling import kernel, part
+from lhotse_ext.models.cpu.compiling import inline, kernel, part
 from lhotse_ext.models.cpu.functions import snake
 from lhotse_ext.models.cpu.products import ROWS, product
 from lhotse_ext.models.cpu.vectors import LANES, constant, element, load, multiply_add, store
@@ -22,7 +22,7 @@ _DEPTH = 192  # Of a convolution's weights, the stretch that a tile is multiplie
 
 
 class Convolution(NamedTuple):
-    """A dense convolution. ``weights`` are the panels of ``(taps * input channels, output channels)``."""
+    """A dense convolution. ``weights`` are ``(outputs / LANES, taps * inputs, LANES)``, the order of reading."""
 
     weights: np.ndarray
     bias: np.ndarray
@@ -78,13 +78,14 @@ def convolution(x: np.ndarray, y: np.ndarray, layer: Convolution) -> None:
     """One matrix product: channels-last, each output's window is contiguous."""
     count, channels = y.shape
     weights, bias, step, depth = layer.weights, layer.bias, layer.stride * x.shape[1], layer.weights.shape[1]
-    for top in range(0, count, TILE + TILE):
-        bottom = min(top + TILE + TILE, count)
+    for top in range(0, count, 2 * TILE):  # So that a tile and a bit is still one pass over the weights.
+        bottom = min(top + 2 * TILE, count)
         for c in range(0, channels, LANES):
             for k in range(0, depth, _DEPTH):
                 at, size = c * depth + k * LANES, min(_DEPTH, depth - k)
                 for t in range(top, bottom, ROWS):
                     rows = min(ROWS, bottom - t)
+                    # Between them, a tile's products fetch the next stretch of weights.
                     ahead = (weights, at + size * LANES + (t - top) * size * LANES // TILE, ROWS * LANES // TILE)
                     sums = product((x, t * step + k, step, 1), rows, (weights, at), size, ahead)
                     for i in range(rows):
@@ -104,6 +105,14 @@ def depthwise(x: np.ndarray, y: np.ndarray, layer: Depthwise) -> None:
             store(y, t * channels + c, total)
 
 
+@inline
+def _load_taps(weights: np.ndarray, c: int) -> Any:
+    """All seven, which then stay in registers for a whole tile."""
+    step = weights.shape[1]
+    first = load(weights, c), load(weights, c + step), load(weights, c + 2 * step), load(weights, c + 3 * step)
+    return (*first, load(weights, c + 4 * step), load(weights, c + 5 * step), load(weights, c + 6 * step))
+
+
 @part
 def residual_unit(
     x: np.ndarray, origin: int, first: int, end: int, unit: Unit, ring: np.ndarray, hidden: np.ndarray
@@ -115,7 +124,7 @@ def residual_unit(
     :param hidden: room for a tile.
     """
     channels, dilation = x.shape[1], unit.depthwise.dilation
-    taps, weights, reach = unit.depthwise.weights, unit.pointwise.weights, TAPS // 2 * dilation
+    weights, reach = unit.pointwise.weights, TAPS // 2 * dilation
     for top in range(first, end, TILE):
         size = min(TILE, end - top)
         for c in range(0, channels, LANES):
@@ -123,11 +132,12 @@ def residual_unit(
             for t in range(top + reach if top else 0, top + size + reach):
                 value = snake(load(x, (t - origin) * channels + c), frequency, gain)
                 store(ring, c * RING + (t & (RING - 1)) * LANES, value)
+            bias, taps = load(unit.depthwise.bias, c), _load_taps(unit.depthwise.weights, c)
             for t in range(size):
-                total = load(unit.depthwise.bias, c)
+                total = bias
                 for k in range(TAPS):
                     row = (top + t - reach + k * dilation) & (RING - 1)
-                    total = multiply_add(load(ring, c * RING + row * LANES), load(taps, k * channels + c), total)
+                    total = multiply_add(load(ring, c * RING + row * LANES), taps[k], total)
                 store(hidden, t * channels + c, total)
             frequency, gain = load(unit.second_snake, c), load(unit.second_snake, channels + c)
             for at in range(c, size * channels, channels):

@@ -8,6 +8,7 @@ import torch
 from whisper.model import AudioEncoder, ResidualAttentionBlock, TextDecoder
 
 from lhotse_ext.errors import ConfigError
+from lhotse_ext.files import user_path
 from lhotse_ext.models.sources import ModelSource, read_torch_file
 
 _Half = TypeVar("_Half", bound=torch.nn.Module)
@@ -77,7 +78,7 @@ def _fill(module: _Half, weights: dict[str, torch.Tensor], name: str) -> _Half:
 
 def _read(name: str, half: str) -> tuple[list[int], dict[str, torch.Tensor]]:
     """The sizes and weights of the ``"encoder"`` or the ``"decoder"``."""
-    path = Path(name).expanduser()
+    path = user_path(name)
     return _read_openai(path, half) if path.is_file() else _read_hub(ModelSource(name, _REMEDY), half)
 
 
