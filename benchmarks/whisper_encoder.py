@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from benchmarks import peers
-from benchmarks.inputs import speech_clips
+from benchmarks.inputs import speech, speech_clips
 from benchmarks.race import TUNED_MALLOC, Contender, race
 from benchmarks.tables import Row, print_speeds
 from lhotse_ext import WhisperExtractor, WhisperExtractorConfig
@@ -22,7 +22,7 @@ def ours(model: str, window: str) -> peers.Encode:
     return partial(WhisperExtractor(WhisperExtractorConfig(model, "cpu", window=window)).encode, sampling_rate=RATE)
 
 
-def one_core(size: str, scratch: Path) -> Iterator[Row]:
+def against_peers(size: str, clips: list[np.ndarray], scratch: Path, label: str = "") -> Iterator[Row]:
     model = f"openai/whisper-{size}"
     loaders = {
         "openai-whisper": partial(peers.openai_whisper, model),
@@ -32,7 +32,6 @@ def one_core(size: str, scratch: Path) -> Iterator[Row]:
     }
     contenders = {name: Contender(load, TUNED_MALLOC) for name, load in loaders.items()}
     contenders |= {window: Contender(partial(ours, model, window)) for window in ("full", "fit")}
-    clips = speech_clips(RATE, 9 if size == "tiny" else 3)  # The peers take seconds for a clip of the larger ones.
     results = race(contenders, clips, rounds=3)
 
     speeds = {name: sum(map(len, clips)) / RATE / result.seconds for name, result in results.items()}
@@ -43,9 +42,21 @@ def one_core(size: str, scratch: Path) -> Iterator[Row]:
     others = {name: speeds[name] for name in loaders}
     best = max(others, key=speeds.__getitem__)
     cosine = torch.cosine_similarity(states["fit"], states["openai-whisper"]).mean()
-    yield Row(f"Whisper {size}, `full`", speeds["full"], others, f"Within {differences['full']:.0e} of openai-whisper")
-    yield Row(f"Whisper {size}, `fit`", speeds["fit"], {best: speeds[best]}, f"Mean cosine {cosine:.3f}")
+    within = f"Within {differences['full']:.0e} of openai-whisper (the best peer: {differences[best]:.0e})"
+    yield Row(f"Whisper {size}, `full`{label}", speeds["full"], others, within)
+    yield Row(f"Whisper {size}, `fit`{label}", speeds["fit"], {best: speeds[best]}, f"Mean cosine {cosine:.3f}")
+
+
+def short_clips(size: str, scratch: Path) -> Iterator[Row]:
+    count = 9 if size == "tiny" else 3  # The peers take seconds for a clip of the larger models.
+    return against_peers(size, speech_clips(RATE, count), scratch)
+
+
+def long_clips(scratch: Path) -> Iterator[Row]:
+    """Beyond 12 s, ``full`` runs in torch."""
+    clips = np.split(speech(RATE)[: 63 * RATE], [14 * RATE, 35 * RATE])
+    return against_peers("tiny", clips, scratch, ", clips of 14-28 s")
 
 
 if __name__ == "__main__":
-    print_speeds(*(partial(one_core, size) for size in sys.argv[1:] or SIZES))
+    print_speeds(*(partial(short_clips, size) for size in sys.argv[1:] or SIZES), long_clips)

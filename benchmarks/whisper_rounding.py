@@ -24,6 +24,8 @@ def rows(seconds: int) -> list[list[str]]:
         "transformers": peers.transformers_whisper(MODEL),
         "lhotse-ext": ours(MODEL, "full"),
     }
+    if seconds == 30:  # With no room for a margin, `fit` differs only in using the kernels.
+        encoders["lhotse-ext's kernels, unused here"] = ours(MODEL, "fit")
     states = {name: np.stack([encode(clip) for clip in clips]) for name, encode in encoders.items()}
     table = []
     for name, found in states.items():
@@ -36,4 +38,4 @@ def rows(seconds: int) -> list[list[str]]:
 if __name__ == "__main__":
     heads = ["Clips", "", "Mean error", "Largest error", "Largest difference from openai-whisper; values over 1e-3"]
     with torch.no_grad():
-        print_table(heads, rows(10) + rows(30))
+        print_table(heads, rows(12) + rows(30))

@@ -43,7 +43,7 @@ def by_transformers(encoder, clip):
     return [states[0, : -(-len(clip) // 320)].numpy() for states in (*output.hidden_states[:-1], output[0])]
 
 
-@pytest.mark.parametrize("seconds", [0.01, 5.37, 29.95])
+@pytest.mark.parametrize("seconds", [0.01, 5.37, 12, 29.95])
 def test_tiny_matches_both_references(either_path, seconds):
     clip = speech(seconds, 16000, 1)
     (ours,) = WhisperEncoder(TINY, CPU).encode([clip])
@@ -62,8 +62,9 @@ def test_the_kernels_round_no_more_than_openai_whisper(tiny):
     assert ours < 1.1 * theirs
 
 
-def test_the_shortened_stem_is_exact_at_every_kind_of_length(whisper_checkpoint, either_path):
+def test_the_shortened_stem_is_exact_at_every_kind_of_length(whisper_checkpoint, either_path, monkeypatch):
     """Loud noise to the last sample, so that an edge effect would show."""
+    monkeypatch.setattr("lhotse_ext.models.whisper.encoder._LONGEST_FUSED", 480000)  # As with `fit`.
     noise = np.random.default_rng(0).uniform(-1, 1, 480000).astype(np.float32)
     lengths = [
         1,

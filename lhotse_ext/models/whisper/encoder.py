@@ -17,6 +17,11 @@ from lhotse_ext.models.whisper.checkpoint import load_encoder
 from lhotse_ext.models.whisper.windows import FULL, Window, count_frames
 
 _FIT_MARGIN_FRAMES = 100  # 2 s. Whisper keeps summaries in silent frames, and drifts without any.
+# Whisper magnifies rounding in a few frames of long speech, so that only torch's own order of sums stays within 1e-3
+# of the reference there. With more audio than this in a window, `full` does without the kernels.
+_LONGEST_FUSED = 12 * SAMPLE_RATE
+
+_Encoder = fused.FusedEncoder | BatchedEncoder
 
 
 class WhisperEncoder:
@@ -47,12 +52,13 @@ class WhisperEncoder:
             model.blocks, model.ln_post = model.blocks[: self.layer], None
         self._model = model.to(device)
         self._margin = _FIT_MARGIN_FRAMES if fit else FULL
-        self._precision = precision
+        self._longest_fused = N_SAMPLES if fit else _LONGEST_FUSED
+        self._plain = BatchedEncoder(self._model, precision)
         self._can_fuse = device.type == "cpu" and precision == "float32" and fused.supported()
 
     @cached_property
-    def _encoder(self) -> fused.FusedEncoder | BatchedEncoder:
-        plain = BatchedEncoder(self._model, self._precision)
+    def _encoder(self) -> _Encoder:
+        plain = self._plain
         if not self._can_fuse:
             return plain
         fast, probe = fused.FusedEncoder(self._model), [Window(probe_signal(SAMPLE_RATE // 2), _FIT_MARGIN_FRAMES)]
@@ -64,17 +70,26 @@ class WhisperEncoder:
         A clip over 30 s is encoded in consecutive windows, each as the reference would encode it alone.
         """
         results = [np.empty((count_frames(len(clip)), self.width), dtype) for clip in clips]
-        windows, targets = [], []
+        work: dict[_Encoder, list[tuple[Window, np.ndarray]]] = {}
         for clip, result in zip(clips, results, strict=True):
             for start in range(0, len(clip), N_SAMPLES):
-                targets.append(result[count_frames(start) : count_frames(start + N_SAMPLES)])
-                windows.append(Window(clip[start : start + N_SAMPLES], min(len(targets[-1]) + self._margin, FULL)))
-
-        def start_batch(batch: list[int]) -> Iterator[np.ndarray]:
-            return map(_store, self._encoder.encode([windows[i] for i in batch]), [targets[i] for i in batch])
-
-        in_batches([window.frames for window in windows], self._encoder.batch_frames, start_batch)
+                target = result[count_frames(start) : count_frames(start + N_SAMPLES)]
+                window = Window(clip[start : start + N_SAMPLES], min(len(target) + self._margin, FULL))
+                encoder = self._encoder if len(window.samples) <= self._longest_fused else self._plain
+                work.setdefault(encoder, []).append((window, target))
+        for encoder, pairs in work.items():
+            _fill(encoder, pairs)
         return results
+
+
+def _fill(encoder: _Encoder, pairs: list[tuple[Window, np.ndarray]]) -> None:
+    """Encode each window into its array."""
+
+    def start(batch: list[int]) -> Iterator[np.ndarray]:
+        windows, targets = zip(*(pairs[i] for i in batch), strict=True)
+        return map(_store, encoder.encode(windows), targets)
+
+    in_batches([window.frames for window, _ in pairs], encoder.batch_frames, start)
 
 
 def _store(values: np.ndarray, target: np.ndarray) -> np.ndarray:
