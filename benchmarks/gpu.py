@@ -8,12 +8,17 @@ from pathlib import Path
 
 import numpy as np
 import torch
+import whisper
 
 from benchmarks import peers
 from benchmarks.inputs import speech_clips, untrained_snac
 from benchmarks.tables import Row, print_speeds
 from lhotse_ext import SnacExtractor, SnacExtractorConfig, WhisperExtractor, WhisperExtractorConfig
 from lhotse_ext.models.devices import exact_inference, in_precision
+from lhotse_ext.models.whisper.checkpoint import load_encoder
+from lhotse_ext.models.whisper.windows import count_frames
+
+_Encode = Callable[[list[np.ndarray]], list[np.ndarray]]
 
 
 def timed(encode: Callable[[], list[np.ndarray]]) -> tuple[float, np.ndarray]:
@@ -28,28 +33,59 @@ def timed(encode: Callable[[], list[np.ndarray]]) -> tuple[float, np.ndarray]:
 
 def agreement(found: np.ndarray, expected: np.ndarray) -> str:
     if found.dtype.kind == "i":
-        return f"{np.mean(found == expected):.2%} of codes equal those in float32"
-    return f"Within {np.abs(found - expected).max():.0e} of float32"
+        return f"{np.mean(found == expected):.2%} equal"
+    return f"within {np.abs(found - expected).max():.0e}"
+
+
+def snac_package(model: str, device: torch.device, precision: str) -> _Encode:
+    """A clip at a time, as padding a batch would change its codes."""
+    encode = peers.snac_package(model, str(device))
+
+    def encode_all(clips: list[np.ndarray]) -> list[np.ndarray]:
+        with in_precision(device, precision):
+            return list(map(encode, clips))
+
+    return encode_all
+
+
+def openai_whisper(model: str, device: torch.device, precision: str) -> _Encode:
+    """In batches of 16, with the weights cast once."""
+    encoder, dtype = load_encoder(model).to(device), getattr(torch, precision)
+    for module in encoder.modules():
+        if isinstance(module, torch.nn.Linear | torch.nn.Conv1d):
+            module.to(dtype)
+    mel = partial(whisper.log_mel_spectrogram, n_mels=encoder.conv1.in_channels, device=device)
+
+    def encode_all(clips: list[np.ndarray]) -> list[np.ndarray]:
+        results = []
+        for batch in (clips[first : first + 16] for first in range(0, len(clips), 16)):
+            states = encoder(torch.stack([mel(whisper.pad_or_trim(clip)) for clip in batch]).to(dtype))
+            results += [
+                row[: count_frames(len(clip))].float().cpu().numpy() for row, clip in zip(states, batch, strict=True)
+            ]
+        return results
+
+    return encode_all
 
 
 def on_device(options: argparse.Namespace, scratch: Path) -> Iterator[Row]:
-    """The packages take a clip at a time, as padding a batch would change SNAC's codes."""
+    """Float32 means without TensorFloat-32, for the packages too."""
     device, snac = torch.device(options.device), untrained_snac(scratch)
     for kind, config, model, package, load in [
-        (SnacExtractor, SnacExtractorConfig, snac, "snac", peers.snac_package),
-        (WhisperExtractor, WhisperExtractorConfig, options.whisper, "openai-whisper", peers.openai_whisper),
+        (SnacExtractor, SnacExtractorConfig, snac, "snac", snac_package),
+        (WhisperExtractor, WhisperExtractorConfig, options.whisper, "openai-whisper", openai_whisper),
     ]:
-        peer, expected = load(model, options.device), None
+        expected = None
         for precision in ("float32", "float16", "bfloat16"):
             ours = kind(config(model, options.device, precision=precision))
             clips = speech_clips(ours.sampling_rate, options.clips)
             audio = sum(map(len, clips)) / ours.sampling_rate
-            with exact_inference(device), in_precision(device, precision):
-                peer_seconds, theirs = timed(lambda peer=peer, clips=clips: list(map(peer, clips)))
+            with exact_inference(device):
+                peer_seconds, theirs = timed(partial(load(model, device, precision), clips))
             expected = theirs if expected is None else expected
             seconds, found = timed(partial(ours.encode_batch, clips, ours.sampling_rate))
-            work = f"{kind.name} on {device}, {precision}"
-            yield Row(work, audio / seconds, {package: audio / peer_seconds}, agreement(found, expected))
+            notes = f"Against float32: ours {agreement(found, expected)}, the peer {agreement(theirs, expected)}"
+            yield Row(f"{kind.name} on {device}, {precision}", audio / seconds, {package: audio / peer_seconds}, notes)
 
 
 def main() -> None:

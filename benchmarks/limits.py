@@ -7,22 +7,20 @@ import numba
 import numpy as np
 import torch
 
-from lhotse_ext.models.cpu.products import ROWS, aligned_zeros, product
 from lhotse_ext.models.cpu.threads import threaded_map
-from lhotse_ext.models.cpu.vectors import LANES, load, store
+from lhotse_ext.models.cpu.vectors import LANES, element, load, multiply_add, store
 
-_DEPTH = 96
 _SIZE = 1536
 
 
 def peak(gflop: float) -> Callable[[Any], float]:
-    """Multiply-adds on data in the first-level cache, shared out among torch's number of threads."""
-    threads, step = torch.get_num_threads(), 2e-9 * ROWS * LANES * _DEPTH
+    """Bare multiply-adds on registers, shared out among torch's number of threads."""
+    threads, step = torch.get_num_threads(), 2e-9 * 6 * LANES
     repeats = round(gflop / step / threads)
 
     def run(_: Any) -> float:
         with threaded_map() as each:
-            list(each(lambda _: _multiply(aligned_zeros(_DEPTH + ROWS, LANES), repeats), range(threads)))
+            list(each(lambda _: _multiply(np.full(6 * LANES, 0.3, np.float32), repeats), range(threads)))
         return step * repeats * threads
 
     return run
@@ -42,7 +40,16 @@ def blas(library: str) -> Callable[[Any], float]:
 
 @numba.njit(nogil=True)
 def _multiply(x: np.ndarray, repeats: int) -> None:
+    factor, term = element(x, 0), element(x, 1)
+    a, b, c, d, e, f = (
+        load(x, 0),
+        load(x, LANES),
+        load(x, 2 * LANES),
+        load(x, 3 * LANES),
+        load(x, 4 * LANES),
+        load(x, 5 * LANES),
+    )
     for _ in range(repeats):
-        sums = product((x, 0, 1, ROWS), ROWS, (x, 0), _DEPTH)
-        for i in range(ROWS):
-            store(x, (_DEPTH + i) * LANES, load(x, (_DEPTH + i) * LANES) + sums[i])
+        a, b, c = multiply_add(a, factor, term), multiply_add(b, factor, term), multiply_add(c, factor, term)
+        d, e, f = multiply_add(d, factor, term), multiply_add(e, factor, term), multiply_add(f, factor, term)
+    store(x, 0, a + b + c + d + e + f)

@@ -41,16 +41,15 @@ def snac_onnx(model: str, scratch: Path) -> Encode:
     )
 
 
-def openai_whisper(model: str, device: str = "cpu") -> Encode:
-    encoder = load_encoder(model).to(device)  # openai-whisper's own module, with the hub's weights.
-    return _whisper(model, encoder, device)
+def openai_whisper(model: str) -> Encode:
+    return _whisper(model, load_encoder(model))  # openai-whisper's own module, with the hub's weights.
 
 
-def transformers_whisper(model: str, device: str = "cpu") -> Encode:
+def transformers_whisper(model: str) -> Encode:
     from transformers import WhisperModel
 
-    encoder = WhisperModel.from_pretrained(model, dtype=torch.float32).encoder.to(device)
-    return _whisper(model, lambda mel: encoder(mel).last_hidden_state, device)
+    encoder = WhisperModel.from_pretrained(model, dtype=torch.float32).encoder
+    return _whisper(model, lambda mel: encoder(mel).last_hidden_state)
 
 
 def whisper_onnx(model: str, scratch: Path) -> Encode:
@@ -69,13 +68,13 @@ def whisper_ctranslate2(model: str, scratch: Path) -> Encode:
     return _whisper(model, lambda mel: torch.tensor(np.asarray(loaded.encode(view(mel.numpy())))))
 
 
-def _whisper(model: str, encoder: Callable[[torch.Tensor], torch.Tensor], device: str = "cpu") -> Encode:
+def _whisper(model: str, encoder: Callable[[torch.Tensor], torch.Tensor]) -> Encode:
     """Every peer gets openai-whisper's spectrogram."""
     bins = load_encoder(model).conv1.in_channels
 
     def encode(clip: np.ndarray) -> np.ndarray:
-        mel = whisper.log_mel_spectrogram(whisper.pad_or_trim(clip), bins, device=device)
-        return encoder(mel[None])[0, : count_frames(len(clip))].float().cpu().numpy()
+        mel = whisper.log_mel_spectrogram(whisper.pad_or_trim(clip), bins)
+        return encoder(mel[None])[0, : count_frames(len(clip))].numpy()
 
     return encode
 

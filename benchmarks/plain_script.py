@@ -11,10 +11,8 @@ import torch
 import whisper
 from snac import SNAC
 
-from lhotse_ext.models.whisper.checkpoint import load_encoder  # The hub's weights in openai-whisper's module.
-
 corpus, output = map(Path, sys.argv[1:3])
-encoder, snac = load_encoder(sys.argv[3]), SNAC.from_pretrained(sys.argv[4])
+encoder, snac = whisper.load_model(sys.argv[3], "cpu").encoder, SNAC.from_pretrained(sys.argv[4])
 output.mkdir()
 with torch.inference_mode(), (output / "manifest.jsonl").open("w") as manifest:
     for line in (corpus / "metadata.csv").read_text().splitlines():

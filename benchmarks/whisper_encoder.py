@@ -18,11 +18,13 @@ RATE = 16000
 SIZES = ("tiny", "base", "small")
 
 
-def ours(model: str, window: str) -> peers.Encode:
-    return partial(WhisperExtractor(WhisperExtractorConfig(model, "cpu", window=window)).encode, sampling_rate=RATE)
+def ours(model: str, window: str = "full", backend: str = "auto") -> peers.Encode:
+    config = WhisperExtractorConfig(model, "cpu", window=window, backend=backend)
+    return partial(WhisperExtractor(config).encode, sampling_rate=RATE)
 
 
-def against_peers(size: str, clips: list[np.ndarray], scratch: Path, label: str = "") -> Iterator[Row]:
+def against_peers(size: str, clips: list[np.ndarray], scratch: Path, entries: dict[str, dict]) -> Iterator[Row]:
+    """A row for each of ``entries``: its name, and our settings. The first lists every peer."""
     model = f"openai/whisper-{size}"
     loaders = {
         "openai-whisper": partial(peers.openai_whisper, model),
@@ -31,7 +33,7 @@ def against_peers(size: str, clips: list[np.ndarray], scratch: Path, label: str 
         "CTranslate2": partial(peers.whisper_ctranslate2, model, scratch),
     }
     contenders = {name: Contender(load, TUNED_MALLOC) for name, load in loaders.items()}
-    contenders |= {window: Contender(partial(ours, model, window)) for window in ("full", "fit")}
+    contenders |= {name: Contender(partial(ours, model, **settings)) for name, settings in entries.items()}
     results = race(contenders, clips, rounds=3)
 
     speeds = {name: sum(map(len, clips)) / RATE / result.seconds for name, result in results.items()}
@@ -41,21 +43,23 @@ def against_peers(size: str, clips: list[np.ndarray], scratch: Path, label: str 
         raise SystemExit(f"A peer gives other values than openai-whisper: {differences}")
     others = {name: speeds[name] for name in loaders}
     best = max(others, key=speeds.__getitem__)
-    cosine = torch.cosine_similarity(states["fit"], states["openai-whisper"]).mean()
-    within = f"Within {differences['full']:.0e} of openai-whisper (the best peer: {differences[best]:.0e})"
-    yield Row(f"Whisper {size}, `full`{label}", speeds["full"], others, within)
-    yield Row(f"Whisper {size}, `fit`{label}", speeds["fit"], {best: speeds[best]}, f"Mean cosine {cosine:.3f}")
+    for name, settings in entries.items():
+        notes = f"Within {differences[name]:.0e} of openai-whisper (the best peer: {differences[best]:.0e})"
+        if "window" in settings:
+            notes = f"Mean cosine {torch.cosine_similarity(states[name], states['openai-whisper']).mean():.3f}"
+        yield Row(f"Whisper {size}, {name}", speeds[name], others, notes)
+        others = {best: speeds[best]}
 
 
 def short_clips(size: str, scratch: Path) -> Iterator[Row]:
     count = 9 if size == "tiny" else 3  # The peers take seconds for a clip of the larger models.
-    return against_peers(size, speech_clips(RATE, count), scratch)
+    return against_peers(size, speech_clips(RATE, count), scratch, {"`full`": {}, "`fit`": {"window": "fit"}})
 
 
 def long_clips(scratch: Path) -> Iterator[Row]:
-    """Beyond 12 s, ``full`` runs in torch."""
     clips = np.split(speech(RATE)[: 63 * RATE], [14 * RATE, 35 * RATE])
-    return against_peers("tiny", clips, scratch, ", clips of 14-28 s")
+    entries = {"`full`, clips of 14-28 s": {}, "the same with `backend: kernels`": {"backend": "kernels"}}
+    return against_peers("tiny", clips, scratch, entries)
 
 
 if __name__ == "__main__":

@@ -1,4 +1,8 @@
-"""Rounding error of ``full`` beside that of the references: ``python -m benchmarks.whisper_rounding``."""
+"""How ``full`` rounds, beside the other float32 encoders: ``python -m benchmarks.whisper_rounding``."""
+
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
 
 import numpy as np
 import torch
@@ -10,32 +14,41 @@ from benchmarks.inputs import speech
 from benchmarks.tables import print_table
 from benchmarks.whisper_encoder import RATE, ours
 
-MODEL, CLIPS = "openai/whisper-tiny", 16
+MODEL = "openai/whisper-tiny"
+CLIPS = {(2, 12): 150, (12, 30): 50}  # How many of each range of seconds.
 
 
-def rows(seconds: int) -> list[list[str]]:
-    starts = np.linspace(0, len(speech(RATE)) - seconds * RATE, CLIPS).astype(int)
-    clips = [speech(RATE)[start:][: seconds * RATE] for start in starts]
-    double = WhisperModel.from_pretrained(MODEL, dtype=torch.float64).encoder
-    mels = (whisper.log_mel_spectrogram(whisper.pad_or_trim(clip)).double() for clip in clips)
-    exact = np.stack([double(mel[None]).last_hidden_state[0, : 50 * seconds] for mel in mels])
-    encoders = {
-        "openai-whisper": peers.openai_whisper(MODEL),
-        "transformers": peers.transformers_whisper(MODEL),
-        "lhotse-ext": ours(MODEL, "full"),
-    }
-    if seconds == 30:  # With no room for a margin, `fit` differs only in using the kernels.
-        encoders["lhotse-ext's kernels, unused here"] = ours(MODEL, "fit")
-    states = {name: np.stack([encode(clip) for clip in clips]) for name, encode in encoders.items()}
-    table = []
-    for name, found in states.items():
-        error, apart = np.abs(found - exact), np.abs(found - states["openai-whisper"])
-        compared = f"{apart.max():.1e}; {(apart > 1e-3).sum()} of {apart.size:,}" if apart.any() else "equal"
-        table.append([f"{seconds} s", name, f"{error.mean():.1e}", f"{error.max():.1e}", compared])
-    return table
+def measure(encoders: dict[str, peers.Encode], seconds: tuple[int, int], count: int) -> Iterator[list[str]]:
+    """A row for each encoder. The first must be openai-whisper."""
+    double, random = WhisperModel.from_pretrained(MODEL, dtype=torch.float64).encoder, np.random.default_rng(0)
+    figures = np.zeros((len(encoders), 3, count))
+    for number, length in enumerate((random.uniform(*seconds, count) * RATE).astype(int)):
+        clip = speech(RATE)[random.integers(len(speech(RATE)) - length) :][:length]
+        states = [encode(clip) for encode in encoders.values()]
+        exact = double(whisper.log_mel_spectrogram(whisper.pad_or_trim(clip)).double()[None])[0][0, : len(states[0])]
+        for row, found in zip(figures, states, strict=True):
+            error = np.abs(found - exact.numpy())
+            row[:, number] = error.mean(), error.max(), np.abs(found - states[0]).max()
+    for name, (mean, largest, apart) in zip(encoders, figures, strict=True):
+        errors = [
+            f"{mean.mean():.1e}",
+            f"{largest.max():.1e}",
+            f"{apart.max():.1e}",
+            f"{(apart > 1e-3).sum()} of {count}",
+        ]
+        yield ["{}-{} s".format(*seconds), name, *errors]
+
+
+def main() -> None:
+    with tempfile.TemporaryDirectory() as scratch, torch.no_grad():
+        encoders = {
+            "openai-whisper": peers.openai_whisper(MODEL),
+            "ONNX Runtime": peers.whisper_onnx(MODEL, Path(scratch)),
+            **{f"`backend: {name}`": ours(MODEL, backend=name) for name in ("torch", "kernels")},
+        }
+        heads = ["Clips", "Encoder", "From float64: mean", "largest", "From openai-whisper: largest", "clips over 1e-3"]
+        print_table(heads, (row for seconds, count in CLIPS.items() for row in measure(encoders, seconds, count)))
 
 
 if __name__ == "__main__":
-    heads = ["Clips", "", "Mean error", "Largest error", "Largest difference from openai-whisper; values over 1e-3"]
-    with torch.no_grad():
-        print_table(heads, rows(12) + rows(30))
+    main()

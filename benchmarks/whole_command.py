@@ -11,12 +11,15 @@ from pathlib import Path
 
 import numpy as np
 import soundfile
+import torch
 from lhotse import CutSet
+from whisper import ModelDimensions
 
 from benchmarks.inputs import speech_clips, untrained_snac
 from benchmarks.race import TUNED_MALLOC, environment, pin
 from benchmarks.tables import Row, print_speeds
 from lhotse_ext.models.snac.layout import to_levels
+from lhotse_ext.models.whisper.checkpoint import load_decoder, load_encoder
 
 RATE, CLIPS, CORES, WHISPER = 22050, 100, 2, "openai/whisper-tiny"
 
@@ -29,6 +32,14 @@ def write_corpus(folder: Path) -> float:
         soundfile.write(folder / "wavs" / f"clip{name}.wav", clips[i], RATE)
     (folder / "metadata.csv").write_text("".join(f"clip{i}|Some words.|Some words.\n" for i in range(CLIPS)))
     return sum(map(len, clips)) / RATE
+
+
+def write_openai_file(path: Path) -> Path:
+    """The hub's weights as openai-whisper publishes them."""
+    halves = torch.nn.ModuleDict({"encoder": load_encoder(WHISPER), "decoder": load_decoder(WHISPER)}).half()
+    sizes = ModelDimensions(80, 1500, 384, 6, 4, 51865, 448, 384, 6, 4)
+    torch.save({"dims": vars(sizes), "model_state_dict": halves.state_dict()}, path)
+    return path
 
 
 def python(output: Path, *arguments: object, settings: Mapping[str, str] = {}) -> tuple[float, str]:
@@ -51,10 +62,11 @@ def equal_codes(ours: Path, theirs: Path) -> np.ndarray:
 def two_cores(scratch: Path) -> Iterator[Row]:
     corpus, ours, theirs, snac = scratch / "corpus", scratch / "ours", scratch / "theirs", untrained_snac(scratch)
     audio, runs, peers = write_corpus(corpus), [], {}
+    weights = write_openai_file(scratch / "whisper.pt")
     command = ["-m", "benchmarks.timed_command", "extract", corpus, ours, "--whisper", WHISPER, "--snac", snac]
     runs.append(python(ours, *command, "-d", "cpu"))
     for name, settings in {"a plain script": {}, "with tuned malloc": TUNED_MALLOC}.items():
-        seconds, _ = python(theirs, "-m", "benchmarks.plain_script", corpus, theirs, WHISPER, snac, settings=settings)
+        seconds, _ = python(theirs, "-m", "benchmarks.plain_script", corpus, theirs, weights, snac, settings=settings)
         peers[name] = audio / seconds
         runs.append(python(ours, *command, "-d", "cpu"))
 

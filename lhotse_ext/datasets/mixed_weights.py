@@ -8,7 +8,7 @@ _log = logging.getLogger(__name__)
 
 
 class MixedWeights:
-    """Warns once for each further set of weights in a field.
+    """Warns once for each further set of weights, or precision, in a field.
 
     No cut is refused: which weights come first depends on the order, and would differ between ranks.
     """
@@ -20,7 +20,8 @@ class MixedWeights:
         """:param cut: one whose field has passed ``check_field``."""
         info = getattr(cut, f"{field}_info", {})
         seen = self._seen.setdefault(field, {})
-        if not (weights := info.get("weights")) or weights in seen:  # Imported fields do not name their weights.
+        weights = " in ".join(filter(None, [info.get("weights"), info.get("precision")]))
+        if not weights or weights in seen:  # Imported fields do not name their weights.
             return
         seen[weights] = f"cut {cut.id!r} has {weights} ({info.get('model')})"
         if len(seen) > 1:

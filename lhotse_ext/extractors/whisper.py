@@ -21,6 +21,8 @@ class WhisperExtractorConfig(ModelConfig):
     :param window: ``"full"`` pads every clip to 30 s, as Whisper was trained, and gives the reference's values.
         ``"fit"`` pads by 2 s only: several times faster on short clips, but the values drift.
     :param precision: what the layers' matrix products compute in. Half precision is meant for GPUs, and moves values.
+    :param backend: what computes on a CPU; the results differ by rounding alone. ``"kernels"`` is the fastest, and
+        ``"torch"`` rounds most like openai-whisper. ``"auto"`` takes torch for ``full`` windows of over 12 s of audio.
     """
 
     model: str = "openai/whisper-large-v3"
@@ -28,12 +30,15 @@ class WhisperExtractorConfig(ModelConfig):
     dtype: Literal["float16", "float32"] = "float16"
     window: Literal["full", "fit"] = "full"
     precision: Precision = "float32"
+    backend: Literal["auto", "kernels", "torch"] = "auto"
 
     def __post_init__(self) -> None:
         super().__post_init__()
         check_precision(self.precision)
         if self.window not in ("full", "fit"):
             raise ConfigError(f'window must be "full" or "fit", not {self.window!r}.')
+        if self.backend not in ("auto", "kernels", "torch"):
+            raise ConfigError(f'backend must be "auto", "kernels" or "torch", not {self.backend!r}.')
         if not isinstance(self.dtype, str) or self.dtype not in ("float16", "float32"):
             raise ConfigError(f'dtype must be "float16" or "float32", not {self.dtype!r}.')
         if not isinstance(self.layer, int):
@@ -57,8 +62,8 @@ class WhisperExtractor(ModelExtractor):
     def _load(self) -> Any:
         from lhotse_ext.models.whisper.encoder import WhisperEncoder
 
-        config = self.config
-        return WhisperEncoder(config.model, self.device, config.layer, config.window == "fit", config.precision)
+        config, fit = self.config, self.config.window == "fit"
+        return WhisperEncoder(config.model, self.device, config.layer, fit, config.precision, config.backend)
 
     def _settings(self) -> dict[str, Any]:
         return {"layer": self._model.layer, "dtype": self.config.dtype, "window": self.config.window}

@@ -3,14 +3,15 @@
 import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
-from operator import attrgetter
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 
 from lhotse_ext.errors import ConfigError
 
 _Result = TypeVar("_Result")
+# From torch 2.9. Reading the older flags can raise once the newer ones were set.
+_HAS_FP32_PRECISION = hasattr(torch.backends.cudnn, "conv")
 
 
 def choose_device(name: str) -> torch.device:
@@ -41,7 +42,7 @@ def exact_inference(device: torch.device) -> Iterator[None]:
     cuDNN's convolutions keep only 10 bits of mantissa by default, which is enough to change codes. After
     ``torch.set_float32_matmul_precision("medium")``, some CPUs keep 7.
     """
-    with torch.no_grad(), torch.autocast(device.type, enabled=False), _full_mantissa:
+    with torch.no_grad(), torch.autocast(device.type, enabled=False), _full_mantissa.get(device.type, nullcontext()):
         yield
 
 
@@ -53,24 +54,19 @@ def in_precision(device: torch.device, precision: str) -> AbstractContextManager
 
 
 class _FullMantissa:
-    """The setting belongs to the process, so the first thread in changes it and the last one out restores it."""
+    """The settings belong to the process, so the first thread in changes them and the last one out restores them."""
 
-    def __init__(self) -> None:
+    def __init__(self, backends: Sequence[Any]) -> None:
+        self._backends = backends
         self._lock = threading.Lock()
         self._users = 0
         self._restore = ExitStack()
 
     def __enter__(self) -> None:
-        matmul, cudnn = torch.backends.cuda.matmul, torch.backends.cudnn
-        settings: list[tuple[object, str, object]] = [(owner, "allow_tf32", False) for owner in (matmul, cudnn)]
-        if hasattr(cudnn, "conv"):  # From torch 2.9, reading the older flags can raise once these were set.
-            on_cpu = attrgetter("matmul", "conv")(torch.backends.mkldnn)
-            settings = [(owner, "fp32_precision", "ieee") for owner in (matmul, cudnn.conv, *on_cpu)]
         with self._lock:
             if not self._users:
-                for owner, flag, off in settings:
-                    self._restore.callback(setattr, owner, flag, getattr(owner, flag))
-                    setattr(owner, flag, off)
+                for backend in self._backends:
+                    self._switch_off(backend)
             self._users += 1
 
     def __exit__(self, *exception: object) -> None:
@@ -79,8 +75,27 @@ class _FullMantissa:
             if not self._users:
                 self._restore.close()
 
+    def _switch_off(self, backend: Any) -> None:
+        if not _HAS_FP32_PRECISION:
+            self._restore.callback(setattr, backend, "allow_tf32", backend.allow_tf32)
+            backend.allow_tf32 = False
+        elif (before := backend.fp32_precision) not in ("none", "ieee"):
+            backend.fp32_precision = "none"  # A value that was inherited must go on following its parent.
+            self._restore.callback(
+                setattr, backend, "fp32_precision", "none" if backend.fp32_precision == before else before
+            )
+            backend.fp32_precision = "ieee"
 
-_full_mantissa = _FullMantissa()
+
+def _backends(kind: str) -> list[Any]:
+    """Those that hold a setting for a kind of device."""
+    backends: Any = torch.backends
+    if kind == "cuda":
+        return [backends.cuda.matmul, backends.cudnn.conv if _HAS_FP32_PRECISION else backends.cudnn]
+    return [backends.mkldnn.matmul, backends.mkldnn.conv] if _HAS_FP32_PRECISION else []
+
+
+_full_mantissa = {kind: _FullMantissa(_backends(kind)) for kind in ("cpu", "cuda")}
 
 
 def in_batches(lengths: Sequence[int], limit: int, run: Callable[[list[int]], Iterable[_Result]]) -> list[_Result]:

@@ -17,7 +17,7 @@ def upload(array: np.ndarray, device: torch.device) -> torch.Tensor:
     if device.type != "cuda":
         return tensor.to(device)
     computing, copying = torch.cuda.current_stream(device), _stream(device, "up")
-    with torch.cuda.stream(copying):
+    with torch.cuda.device(device), torch.cuda.stream(copying):  # With only the second, GPU 0 would get a context.
         tensor = tensor.pin_memory().to(device, non_blocking=True)
     computing.wait_stream(copying)
     tensor.record_stream(computing)
@@ -29,9 +29,9 @@ def download(tensor: torch.Tensor) -> Callable[[], np.ndarray]:
     if tensor.device.type != "cuda":
         return tensor.cpu().numpy
     tensor, copying = tensor.contiguous(), _stream(tensor.device, "down")
-    pinned = torch.empty(tensor.shape, dtype=tensor.dtype, pin_memory=True)
     copying.wait_stream(torch.cuda.current_stream(tensor.device))
-    with torch.cuda.stream(copying):
+    with torch.cuda.device(tensor.device), torch.cuda.stream(copying):
+        pinned = torch.empty(tensor.shape, dtype=tensor.dtype, pin_memory=True)
         pinned.copy_(tensor, non_blocking=True)
     tensor.record_stream(copying)
     done = copying.record_event()

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 from lhotse_ext import ConfigError, SnacExtractorConfig, WhisperExtractorConfig, extract
+from lhotse_ext.datasets.mixed_weights import MixedWeights
 from tests.support import CUDA, speech
 
 
@@ -39,3 +40,11 @@ def test_half_precision_is_recorded_and_never_mixed_with_float32(extractors, cut
 def test_an_unknown_precision_is_refused(config):
     with pytest.raises(ConfigError, match='precision must be "float32", "float16" or "bfloat16", not \'half\''):
         config(precision="half")
+
+
+def test_training_warns_of_mixed_precisions(snac, cuts, tmp_path, caplog):
+    watcher = MixedWeights()
+    for number, extractor in enumerate([snac, with_settings(snac, precision="bfloat16")]):
+        assert "different weights" not in caplog.text
+        watcher.watch(extract(cuts.subset(first=1), {"snac": extractor}, tmp_path / str(number))[0], "snac")
+    assert "different weights" in caplog.text and " in bfloat16" in caplog.text

@@ -1,5 +1,8 @@
 """Devices, precision, and batches that overlap."""
 
+import subprocess
+import sys
+
 import numpy as np
 import pytest
 import torch
@@ -19,11 +22,31 @@ def test_devices():
 
 def test_tensor_float_is_off_inside_and_restored_after():
     before = torch.backends.cudnn.conv.fp32_precision
-    with devices.exact_inference(torch.device("cpu")):
-        with devices.exact_inference(torch.device("cpu")):  # As when another thread comes and goes.
+    with devices._full_mantissa["cuda"]:
+        with devices._full_mantissa["cuda"]:  # As when another thread comes and goes.
             pass
-        assert torch.backends.cudnn.conv.fp32_precision == torch.backends.cuda.matmul.fp32_precision == "ieee"
-    assert torch.backends.cudnn.conv.fp32_precision == before != "ieee"
+        assert torch.backends.cudnn.conv.fp32_precision == "ieee"
+    assert torch.backends.cudnn.conv.fp32_precision == before == "tf32"
+
+
+def test_work_on_the_cpu_leaves_the_gpus_settings_alone_and_inherited_ones_inherited():
+    script = """
+import torch
+from lhotse_ext.models import devices
+torch.backends.fp32_precision = "tf32"
+with devices.exact_inference(torch.device("cpu")):
+    print(torch.backends.cuda.matmul.fp32_precision)
+with devices._full_mantissa["cuda"]:
+    print(torch.backends.cuda.matmul.fp32_precision)
+torch.backends.fp32_precision = "none"
+print(torch.backends.cuda.matmul.fp32_precision, torch.backends.mkldnn.matmul.fp32_precision)
+"""
+    assert subprocess.check_output([sys.executable, "-c", script], text=True).split() == [
+        "tf32",
+        "ieee",
+        "none",
+        "none",
+    ]
 
 
 @pytest.mark.parametrize("device", ["cpu", CUDA])

@@ -1,9 +1,11 @@
 """Both SNAC encoders against the snac package."""
 
+import subprocess
+import sys
+
 import numpy as np
 import pytest
 import torch
-from numba.core.errors import TypingError
 
 from lhotse_ext.models.cpu.products import aligned
 from lhotse_ext.models.snac import fused, kernels, layout
@@ -88,17 +90,17 @@ def test_snake_is_as_exact_as_its_float32_input(alpha, scale):
     assert (np.abs(y - exact) <= 6e-7 * np.abs(x)).all()
 
 
-@pytest.mark.parametrize("broken", [None, "snake", "codebook", "compiler"])
+@pytest.mark.parametrize("broken", [None, "snake", "codebook", "cache"])
 def test_faulty_kernels_give_a_warning_and_torchs_codes(snac_checkpoint, model, monkeypatch, caplog, broken):
     def refuse(*arguments):
-        raise TypingError("unsupported")
+        raise EOFError("Ran out of input")  # As from an empty file in the cache.
 
     parameters, quantizer = kernels.snake_parameters, fused._quantizer
     if broken == "snake":
         monkeypatch.setattr(kernels, "snake_parameters", lambda alpha: parameters(alpha) * [[1], [1.002]])
     elif broken == "codebook":
         monkeypatch.setattr(fused, "_quantizer", lambda q: quantizer(q)._replace(directions=-quantizer(q).directions))
-    elif broken == "compiler":
+    elif broken == "cache":
         monkeypatch.setattr(fused, "run_blocks", refuse)
     codec, clip = SnacCodec(str(snac_checkpoint()), torch.device("cpu")), speech(1, 24000, 2)
     assert_same_codes(model, [clip], [layout.to_levels(codec.encode([clip])[0], model.vq_strides)])
@@ -118,6 +120,16 @@ def test_batched_codes_equal_snacs_on_each_clip_alone(snac_checkpoint, rate, dev
 def test_codes_of_pieces_equal_those_of_the_whole(snac_checkpoint, rate, seconds, piece):
     model, clips = SNAC.from_pretrained(snac_checkpoint(rate)), [speech(seconds, rate, 30)]
     assert_same_codes(model, clips, BatchedEncoder(model, 0, piece_seconds=piece).encode(clips))
+
+
+def test_a_forked_child_can_use_a_model_that_its_parent_only_loaded(snac_checkpoint):
+    script = (
+        "import multiprocessing, sys, numpy, torch; from lhotse_ext import *; torch.set_num_threads(2)\n"
+        "snac = SnacExtractor(SnacExtractorConfig(sys.argv[1], 'cpu')); snac.provenance()\n"
+        "def encode(): return snac.encode(numpy.ones(5000, 'f4'), 24000).shape\n"
+        "with multiprocessing.get_context('fork').Pool(1) as pool: print(pool.apply_async(encode).get(60))"
+    )
+    assert subprocess.check_output([sys.executable, "-c", script, snac_checkpoint()], text=True) == "(3, 7)\n"
 
 
 def test_slots_are_depth_first():

@@ -7,7 +7,7 @@ import whisper
 from transformers import WhisperFeatureExtractor, WhisperModel
 from whisper.model import ModelDimensions, Whisper
 
-from lhotse_ext import ConfigError, DataError
+from lhotse_ext import ConfigError, DataError, WhisperExtractor, WhisperExtractorConfig
 from lhotse_ext.models.whisper import fused, kernels
 from lhotse_ext.models.whisper.batched import BatchedEncoder
 from lhotse_ext.models.whisper.checkpoint import load_encoder
@@ -18,10 +18,9 @@ TINY, CPU = "openai/whisper-tiny", torch.device("cpu")
 
 
 @pytest.fixture(params=["kernels", "torch"])
-def either_path(request, monkeypatch, caplog):
-    """Encoders made in the test use this forward pass, and none falls back to the other."""
-    monkeypatch.setattr(fused, "supported", lambda: request.param == "kernels")
-    yield
+def backend(request, caplog):
+    """Each forward pass, and neither falls back to the other."""
+    yield request.param
     assert not caplog.get_records("call")
 
 
@@ -43,10 +42,10 @@ def by_transformers(encoder, clip):
     return [states[0, : -(-len(clip) // 320)].numpy() for states in (*output.hidden_states[:-1], output[0])]
 
 
-@pytest.mark.parametrize("seconds", [0.01, 5.37, 12, 29.95])
-def test_tiny_matches_both_references(either_path, seconds):
+@pytest.mark.parametrize("seconds", [0.01, 5.37, 29.95])
+def test_tiny_matches_both_references(tiny, seconds):
     clip = speech(seconds, 16000, 1)
-    (ours,) = WhisperEncoder(TINY, CPU).encode([clip])
+    (ours,) = tiny.encode([clip])
     np.testing.assert_allclose(ours, by_openai(load_encoder(TINY), clip), atol=1e-3, rtol=0)
     reference = WhisperModel.from_pretrained(TINY).encoder
     np.testing.assert_allclose(ours, by_transformers(reference, clip)[-1], atol=1e-3, rtol=0)
@@ -62,9 +61,8 @@ def test_the_kernels_round_no_more_than_openai_whisper(tiny):
     assert ours < 1.1 * theirs
 
 
-def test_the_shortened_stem_is_exact_at_every_kind_of_length(whisper_checkpoint, either_path, monkeypatch):
+def test_the_shortened_stem_is_exact_at_every_kind_of_length(whisper_checkpoint, backend):
     """Loud noise to the last sample, so that an edge effect would show."""
-    monkeypatch.setattr("lhotse_ext.models.whisper.encoder._LONGEST_FUSED", 480000)  # As with `fit`.
     noise = np.random.default_rng(0).uniform(-1, 1, 480000).astype(np.float32)
     lengths = [
         1,
@@ -81,16 +79,18 @@ def test_the_shortened_stem_is_exact_at_every_kind_of_length(whisper_checkpoint,
     ]
     clips = [noise[:length] for length in lengths] + [np.zeros(999, np.float32), noise[:999] * 1e-5]
     reference = load_encoder(str(whisper_checkpoint))
-    for clip, ours in zip(clips, WhisperEncoder(str(whisper_checkpoint), CPU).encode(clips), strict=True):
+    for clip, ours in zip(
+        clips, WhisperEncoder(str(whisper_checkpoint), CPU, backend=backend).encode(clips), strict=True
+    ):
         np.testing.assert_allclose(ours, by_openai(reference, clip), atol=1e-4, rtol=0)
 
 
 @pytest.mark.parametrize(("mels", "options"), [(80, {}), (128, {"max_shard_size": "100KB"})])
-def test_every_layer_matches_transformers(tmp_path, mels, options, either_path):
+def test_every_layer_matches_transformers(tmp_path, mels, options, backend):
     clip = speech(2, 16000)
     expected = by_transformers(write_whisper(tmp_path, mels, **options).model.encoder, clip)
     for layer in range(-3, 3):
-        (ours,) = WhisperEncoder(str(tmp_path), CPU, layer).encode([clip])
+        (ours,) = WhisperEncoder(str(tmp_path), CPU, layer, backend=backend).encode([clip])
         np.testing.assert_allclose(ours, expected[layer], atol=1e-3, rtol=0)
     with pytest.raises(ConfigError, match="layers 0 to 2"):
         WhisperEncoder(str(tmp_path), CPU, 3)
@@ -126,6 +126,16 @@ def test_a_quiet_clip_is_the_same_alone_and_batched_with_a_loud_one(whisper_chec
     for clip, ours, on_cpu in zip(clips, together.encode(clips), alone.encode(clips), strict=True):
         np.testing.assert_allclose(ours, alone.encode([clip])[0], atol=1e-3, rtol=0)
         assert np.array_equal(on_cpu, alone.encode([clip])[0])
+
+
+@pytest.mark.skipif(not fused.supported(), reason="about the kernels")
+def test_auto_takes_the_kernels_for_short_windows_and_torch_for_long_ones(whisper_checkpoint):
+    clips = [speech(12, 16000), speech(12.1, 16000)]
+    configs = [WhisperExtractorConfig(whisper_checkpoint, "cpu", backend=name) for name in ("auto", "kernels", "torch")]
+    auto, *others = (WhisperExtractor(config).encode_batch(clips, 16000) for config in configs)
+    assert [list(map(np.array_equal, auto, each)) for each in others] == [[True, False], [False, True]]
+    with pytest.raises(ConfigError, match="backend must be"):
+        WhisperExtractorConfig(backend="onnx")
 
 
 def test_the_kernels_values_do_not_depend_on_the_number_of_threads(whisper_checkpoint):

@@ -5,7 +5,6 @@ from collections.abc import Callable
 
 import numba
 import numpy as np
-from numba.core.errors import NumbaError
 
 _TOLERANCE = 5e-4  # Of the result's norm. Rounding alone gives about a hundredth of this.
 
@@ -30,8 +29,11 @@ def can_trust(model: str, find_fault: Callable[[], str | None]) -> bool:
     """Whether the kernels compile and ``find_fault`` finds nothing. Otherwise a warning says why not."""
     try:
         fault = "NUMBA_DISABLE_JIT is set" if getattr(numba.config, "DISABLE_JIT", False) else find_fault()
-    except NumbaError as error:
-        fault = f"numba cannot compile them ({str(error)[:300]})"
+    except Exception as error:  # From numba, LLVM, or a cache that is full or damaged.
+        fault = (
+            f"they could not be compiled or loaded ({type(error).__name__}: {str(error)[:300]}); if their cache is at "
+            "fault, set NUMBA_CACHE_DIR to a new folder"
+        )
     if fault is not None:
         _log.warning("Not using the fast CPU kernels for %s: %s. Going on with torch, which is slower.", model, fault)
     return fault is None

@@ -1,7 +1,6 @@
 """A loaded SNAC checkpoint: audio to frames of codes, and back."""
 
 from collections.abc import Sequence
-from functools import cached_property
 
 import numpy as np
 import torch
@@ -43,18 +42,7 @@ class SnacCodec:
         _fold_weight_norm(model.encoder, model.quantizer)  # The decoder is larger, and most runs never use it.
         self.model = model.to(device)
         self._device = device
-        self._precision = precision
-
-    @cached_property
-    def _encoder(self) -> fused.FusedEncoder | BatchedEncoder:
-        if self._device.type != "cpu":
-            return BatchedEncoder(self.model, _GPU_BATCH_SECONDS, precision=self._precision)
-        if self._precision == "float32" and fused.supports(self.model):
-            fast = fused.FusedEncoder(self.model)
-            if can_trust("SNAC", fast.find_fault):
-                return fast
-        # A CPU gains nothing from batches, and loses its cache to them.
-        return BatchedEncoder(self.model, 0, precision=self._precision)
+        self._encoder = _choose_encoder(self.model, device, precision)  # Now, as torch can hang in a forked child.
 
     def encode(self, clips: Sequence[np.ndarray]) -> list[np.ndarray]:
         """Int16 ``(frames, slots)`` for each float32 mono clip at :attr:`sampling_rate`."""
@@ -82,6 +70,16 @@ class SnacCodec:
         with exact_inference(self._device):
             tensors = [torch.from_numpy(level.astype(np.int64))[None].to(self._device) for level in levels]
             return self.model.decode(tensors)[0, 0, :length].cpu().numpy()
+
+
+def _choose_encoder(model: SNAC, device: torch.device, precision: str) -> fused.FusedEncoder | BatchedEncoder:
+    if device.type != "cpu":
+        return BatchedEncoder(model, _GPU_BATCH_SECONDS, precision=precision)
+    if precision == "float32" and fused.supports(model):
+        fast = fused.FusedEncoder(model)
+        if can_trust("SNAC", fast.find_fault):
+            return fast
+    return BatchedEncoder(model, 0, precision=precision)  # A CPU gains nothing from batches, and loses its cache.
 
 
 def _load(source: ModelSource) -> SNAC:

@@ -17,8 +17,8 @@ from lhotse_ext.models.whisper.checkpoint import load_encoder
 from lhotse_ext.models.whisper.windows import FULL, Window, count_frames
 
 _FIT_MARGIN_FRAMES = 100  # 2 s. Whisper keeps summaries in silent frames, and drifts without any.
-# Whisper magnifies rounding in a few frames of long speech, so that only torch's own order of sums stays within 1e-3
-# of the reference there. With more audio than this in a window, `full` does without the kernels.
+# Whisper magnifies rounding in a few frames, the more often the longer the speech, so that sums in any order but
+# torch's can end over 1e-3 from the reference. Up to this much audio in a window, that is rare.
 _LONGEST_FUSED = 12 * SAMPLE_RATE
 
 _Encoder = fused.FusedEncoder | BatchedEncoder
@@ -31,13 +31,20 @@ class WhisperEncoder:
     :param layer: an index into transformers' ``hidden_states``.
     :param fit: encode each clip and a margin, instead of a whole 30 s window.
     :param precision: the data type of the layers' matrix products.
+    :param backend: on a CPU, ``"kernels"``, ``"torch"``, or ``"auto"``: the kernels except for long ``full`` windows.
     """
 
     sampling_rate = SAMPLE_RATE
     frame_length = N_SAMPLES_PER_TOKEN
 
     def __init__(
-        self, name: str, device: torch.device, layer: int = -1, fit: bool = False, precision: str = "float32"
+        self,
+        name: str,
+        device: torch.device,
+        layer: int = -1,
+        fit: bool = False,
+        precision: str = "float32",
+        backend: str = "auto",
     ) -> None:
         model = load_encoder(name)
         depth = len(model.blocks)
@@ -52,9 +59,9 @@ class WhisperEncoder:
             model.blocks, model.ln_post = model.blocks[: self.layer], None
         self._model = model.to(device)
         self._margin = _FIT_MARGIN_FRAMES if fit else FULL
-        self._longest_fused = N_SAMPLES if fit else _LONGEST_FUSED
+        self._longest_fused = N_SAMPLES if fit or backend == "kernels" else _LONGEST_FUSED
         self._plain = BatchedEncoder(self._model, precision)
-        self._can_fuse = device.type == "cpu" and precision == "float32" and fused.supported()
+        self._can_fuse = (device.type, precision) == ("cpu", "float32") and backend != "torch" and fused.supported()
 
     @cached_property
     def _encoder(self) -> _Encoder:

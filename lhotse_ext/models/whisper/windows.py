@@ -44,7 +44,8 @@ def count_frames(num_samples: int) -> int:
 def log_mel(samples: torch.Tensor, bins: int) -> torch.Tensor:
     """Whisper's input for one window, ``(bins, samples // 160)``.
 
-    openai-whisper's function copies its Hann window to the device in every call, which waits for the GPU.
+    It rounds exactly as openai-whisper does, unlike the faster :mod:`lhotse_ext.models.mel`. openai-whisper's own
+    function copies its Hann window to the device in every call, which waits for the GPU.
     """
     spectrum = torch.stft(samples, N_FFT, HOP_LENGTH, window=_hann(samples.device), return_complex=True)
     mel = (mel_filters(samples.device, bins) @ spectrum[:, :-1].abs().square_()).clamp_(min=1e-10).log10_()
