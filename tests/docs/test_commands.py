@@ -14,7 +14,7 @@ from lhotse_ext.training.scripts import read_config
 from tests.docs.pages import PAGES, ROOT, SHELLS, blocks, code_spans
 
 #: Flags in the text that belong to Dask and to the benchmarks.
-FOREIGN_FLAGS = {"--nthreads", "--audio", "--only"}
+FOREIGN_FLAGS = {"--nthreads"}
 
 
 @pytest.fixture(autouse=True)
