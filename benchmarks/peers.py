@@ -12,6 +12,7 @@ import whisper
 
 from lhotse_ext.models.snac.codec import SNAC, SnacCodec
 from lhotse_ext.models.snac.layout import to_frames
+from lhotse_ext.models.sources import ModelSource
 from lhotse_ext.models.whisper.checkpoint import load_encoder
 from lhotse_ext.models.whisper.windows import count_frames
 
@@ -70,7 +71,7 @@ def whisper_ctranslate2(model: str, scratch: Path) -> Encode:
 
 def _whisper(model: str, encoder: Callable[[torch.Tensor], torch.Tensor]) -> Encode:
     """Every peer gets openai-whisper's spectrogram."""
-    bins = load_encoder(model).conv1.in_channels
+    bins = ModelSource(model, "").config()["num_mel_bins"]
 
     def encode(clip: np.ndarray) -> np.ndarray:
         mel = whisper.log_mel_spectrogram(whisper.pad_or_trim(clip), bins)

@@ -28,7 +28,7 @@ def write_both_ways(scratch: Path, name: str) -> list[float]:
     (scratch / name).mkdir()
     shards, files, cuts, plain = ShardWriter(scratch / name), NumpyFilesWriter(scratch / f"{name}-npy"), [], []
     for number, duration in enumerate(random.uniform(2, 10, CUTS).round(3).tolist(), start=1):
-        key = f"{zlib.crc32(bytes(number)):08x}{number}"
+        key = f"{zlib.crc32(bytes(number)):08x}{number}"  # Lhotse spreads its files over folders by the prefix.
         recording = Recording(key, [AudioSource("file", [0], "unread.wav")], 16000, round(duration * 16000), duration)
         array = random.integers(4096, size=(math.ceil(duration / shift), width)).astype(dtype)
         cuts.append(MonoCut(key, 0, duration, 0, recording=recording))

@@ -182,9 +182,11 @@ class ModelExtractor(FeatureExtractor):
         return [array[:length] for array, length in zip(self._encode(resampled, stored), lengths, strict=True)]
 
 
-def check_precision(precision: object) -> None:
-    if not isinstance(precision, str) or precision not in get_args(Precision):
-        raise ConfigError(f'precision must be "float32", "float16" or "bfloat16", not {precision!r}.')
+def check_choice(name: str, value: object, choices: Any) -> None:
+    """Refuse a setting that is not one of the texts in the ``Literal`` type ``choices``."""
+    if not isinstance(value, str) or value not in get_args(choices):
+        *others, last = (f'"{choice}"' for choice in get_args(choices))
+        raise ConfigError(f"{name} must be {', '.join(others)} or {last}, not {value!r}.")
 
 
 def _whole_sample_shift(frame_shift: float, sampling_rate: int) -> float:

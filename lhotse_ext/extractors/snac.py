@@ -9,7 +9,7 @@ from lhotse.utils import compute_num_samples
 
 from lhotse_ext.audio import resample
 from lhotse_ext.errors import DataError
-from lhotse_ext.extractors.base import ModelConfig, ModelExtractor, Precision, check_precision
+from lhotse_ext.extractors.base import ModelConfig, ModelExtractor, Precision, check_choice
 
 
 @dataclass
@@ -25,7 +25,7 @@ class SnacExtractorConfig(ModelConfig):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        check_precision(self.precision)
+        check_choice("precision", self.precision, Precision)
 
 
 @register_extractor

@@ -7,7 +7,11 @@ import numpy as np
 from lhotse.features.base import register_extractor
 
 from lhotse_ext.errors import ConfigError
-from lhotse_ext.extractors.base import ModelConfig, ModelExtractor, Precision, check_precision
+from lhotse_ext.extractors.base import ModelConfig, ModelExtractor, Precision, check_choice
+
+_Stored = Literal["float16", "float32"]
+_Window = Literal["full", "fit"]
+_Backend = Literal["auto", "kernels", "torch"]
 
 
 @dataclass
@@ -27,20 +31,17 @@ class WhisperExtractorConfig(ModelConfig):
 
     model: str = "openai/whisper-large-v3"
     layer: int = -1
-    dtype: Literal["float16", "float32"] = "float16"
-    window: Literal["full", "fit"] = "full"
+    dtype: _Stored = "float16"
+    window: _Window = "full"
     precision: Precision = "float32"
-    backend: Literal["auto", "kernels", "torch"] = "auto"
+    backend: _Backend = "auto"
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        check_precision(self.precision)
-        if self.window not in ("full", "fit"):
-            raise ConfigError(f'window must be "full" or "fit", not {self.window!r}.')
-        if self.backend not in ("auto", "kernels", "torch"):
-            raise ConfigError(f'backend must be "auto", "kernels" or "torch", not {self.backend!r}.')
-        if not isinstance(self.dtype, str) or self.dtype not in ("float16", "float32"):
-            raise ConfigError(f'dtype must be "float16" or "float32", not {self.dtype!r}.')
+        check_choice("precision", self.precision, Precision)
+        check_choice("window", self.window, _Window)
+        check_choice("backend", self.backend, _Backend)
+        check_choice("dtype", self.dtype, _Stored)
         if not isinstance(self.layer, int):
             raise ConfigError(f"layer must be a whole number (-1 is the last), not {self.layer!r}.")
 

@@ -32,8 +32,8 @@ _WHOLE = ir.ArrayType(_PART, _PARTS)
 
 LANES = 16 * _PARTS
 
-#: Declares an operation. Callers leave out its first argument, which numba supplies.
-operation: Callable[[Any], Callable[..., Any]] = intrinsic
+# Declares an operation. Callers leave out its first argument, which numba supplies.
+_operation: Callable[[Any], Callable[..., Any]] = intrinsic
 
 
 class _VectorType(numba.types.Type):
@@ -41,7 +41,7 @@ class _VectorType(numba.types.Type):
         return Conversion.safe if isinstance(other, numba.types.Float) else None
 
 
-VECTOR = _VectorType("LhotseExtVector")
+_VECTOR = _VectorType("LhotseExtVector")
 
 
 @register_model(_VectorType)
@@ -88,9 +88,9 @@ def _addresses(context: Any, builder: Any, signature: Any, arguments: Any) -> li
 
 
 def _define(function: Any, emit: Callable[..., Any]) -> None:
-    signature = VECTOR(VECTOR, VECTOR)
-    type_callable(function)(lambda context: lambda a, b: signature if VECTOR in (a, b) else None)
-    lower_builtin(function, VECTOR, VECTOR)(_by_part(emit))
+    signature = _VECTOR(_VECTOR, _VECTOR)
+    type_callable(function)(lambda context: lambda a, b: signature if _VECTOR in (a, b) else None)
+    lower_builtin(function, _VECTOR, _VECTOR)(_by_part(emit))
 
 
 _define(operator.add, ir.IRBuilder.fadd)
@@ -99,17 +99,17 @@ _define(operator.mul, ir.IRBuilder.fmul)
 _define(operator.truediv, ir.IRBuilder.fdiv)
 
 
-@operation
+@_operation
 def load(typing: Any, array: Any, index: Any) -> Any:
     """``array.flat[index : index + LANES]``."""
 
     def emit(context: Any, builder: Any, *call: Any) -> Any:
         return _join(builder, [builder.load(address, align=4) for address in _addresses(context, builder, *call)])
 
-    return VECTOR(array, numba.intp), emit
+    return _VECTOR(array, numba.intp), emit
 
 
-@operation
+@_operation
 def store(typing: Any, array: Any, index: Any, value: Any) -> Any:
     """``array.flat[index : index + LANES] = value``."""
 
@@ -118,21 +118,21 @@ def store(typing: Any, array: Any, index: Any, value: Any) -> Any:
         for part, address in zip(_split(builder, arguments[2]), addresses, strict=True):
             builder.store(part, address, align=4)
 
-    return numba.void(array, numba.intp, VECTOR), emit
+    return numba.void(array, numba.intp, _VECTOR), emit
 
 
-@operation
+@_operation
 def element(typing: Any, array: Any, index: Any) -> Any:
     """``array.flat[index]`` in every lane."""
 
     def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         array = context.make_array(signature.args[0])(context, builder, arguments[0])
-        return _repeat(context, builder, numba.float32, VECTOR, builder.load(builder.gep(array.data, [arguments[1]])))
+        return _repeat(context, builder, numba.float32, _VECTOR, builder.load(builder.gep(array.data, [arguments[1]])))
 
-    return VECTOR(array, numba.intp), emit
+    return _VECTOR(array, numba.intp), emit
 
 
-@operation
+@_operation
 def prefetch(typing: Any, array: Any, index: Any) -> Any:
     """Ask for ``array.flat[index]`` to be brought into the second-level cache. Any index is safe."""
 
@@ -145,44 +145,46 @@ def prefetch(typing: Any, array: Any, index: Any) -> Any:
     return numba.void(array, numba.intp), emit
 
 
-@operation
+@_operation
 def constant(typing: Any, value: Any) -> Any:
     """``value`` in every lane."""
-    return VECTOR(VECTOR), lambda context, builder, signature, arguments: arguments[0]
+    return _VECTOR(_VECTOR), lambda context, builder, signature, arguments: arguments[0]
 
 
-@operation
+@_operation
 def multiply_add(typing: Any, a: Any, b: Any, c: Any) -> Any:
     """``a * b + c``, in one instruction where the processor has it."""
-    return VECTOR(VECTOR, VECTOR, VECTOR), _by_part(partial(_llvm, "fmuladd"))
+    return _VECTOR(_VECTOR, _VECTOR, _VECTOR), _by_part(partial(_llvm, "fmuladd"))
 
 
-@operation
+@_operation
 def nearest_integer(typing: Any, a: Any) -> Any:
-    return VECTOR(VECTOR), _by_part(partial(_llvm, "rint"))
+    return _VECTOR(_VECTOR), _by_part(partial(_llvm, "rint"))
 
 
-@operation
+@_operation
 def square_root(typing: Any, a: Any) -> Any:
-    return VECTOR(VECTOR), _by_part(partial(_llvm, "sqrt"))
+    return _VECTOR(_VECTOR), _by_part(partial(_llvm, "sqrt"))
 
 
-@operation
+@_operation
 def magnitude(typing: Any, a: Any) -> Any:
-    return VECTOR(VECTOR), _by_part(partial(_llvm, "fabs"))
+    return _VECTOR(_VECTOR), _by_part(partial(_llvm, "fabs"))
 
 
-@operation
+@_operation
 def at_least(typing: Any, a: Any, b: Any) -> Any:
     """The larger of the two. A NaN in ``a`` stays."""
-    return VECTOR(VECTOR, VECTOR), _by_part(lambda builder, a, b: builder.select(builder.fcmp_ordered(">", b, a), b, a))
+    return _VECTOR(_VECTOR, _VECTOR), _by_part(
+        lambda builder, a, b: builder.select(builder.fcmp_ordered(">", b, a), b, a)
+    )
 
 
-@operation
+@_operation
 def low_bits_as_exponent(typing: Any, a: Any) -> Any:
     """The float whose sign and exponent are the lowest nine bits of ``a``, and whose mantissa is zero."""
 
     def emit(builder: Any, part: Any) -> Any:
         return builder.bitcast(builder.shl(builder.bitcast(part, _INTEGERS), _INTEGERS([23] * 16)), _PART)
 
-    return VECTOR(VECTOR), _by_part(emit)
+    return _VECTOR(_VECTOR), _by_part(emit)

@@ -13,7 +13,7 @@ from snac import SNAC
 from snac.layers import EncoderBlock
 
 from lhotse_ext.models.devices import exact_inference, in_batches, in_precision
-from lhotse_ext.models.snac.layout import padded_length
+from lhotse_ext.models.snac.layout import code_lengths, padded_length
 from lhotse_ext.models.snac.pieces import Levels, encode_in_pieces
 from lhotse_ext.models.transfers import download, upload
 
@@ -62,7 +62,7 @@ class BatchedEncoder:
                             x.masked_fill_(torch.arange(0, longest, longest // x.shape[2], device=device) >= ends, 0)
             overflowed = ~x.isfinite().flatten(1).all(dim=1, keepdim=True)
             levels = [download(codes.masked_fill(overflowed, -1)) for codes in model.quantizer(x.float())[1]]
-        steps = [int(model.hop_length) * stride for stride in model.vq_strides]
+        steps = code_lengths(model)
         return (
             [codes()[row, : length // step].copy() for codes, step in zip(levels, steps, strict=True)]
             for row, length in enumerate(lengths)

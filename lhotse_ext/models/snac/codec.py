@@ -39,8 +39,7 @@ class SnacCodec:
         self.sampling_rate: int = model.sampling_rate
         self.frame_length = layout.frame_length(model)
         self.slots = len(layout.slot_levels(model.vq_strides))
-        _fold_weight_norm(model.encoder, model.quantizer)  # The decoder is larger, and most runs never use it.
-        self.model = model.to(device)
+        self.model = _fold_weight_norm(model).to(device)
         self._device = device
         self._encoder = _choose_encoder(self.model, device, precision)  # Now, as torch can hang in a forked child.
 
@@ -96,8 +95,9 @@ def _load(source: ModelSource) -> SNAC:
     return model.eval().requires_grad_(False)
 
 
-def _fold_weight_norm(*parts: torch.nn.Module) -> None:
+def _fold_weight_norm(model: SNAC) -> SNAC:
     """Compute each normalised weight once, instead of on every call."""
-    for module in [module for part in parts for module in part.modules()]:
+    for module in list(model.modules()):
         if parametrize.is_parametrized(module, "weight"):
             parametrize.remove_parametrizations(module, "weight")
+    return model

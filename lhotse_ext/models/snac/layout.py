@@ -7,9 +7,14 @@ import numpy as np
 from snac import SNAC
 
 
+def code_lengths(model: SNAC) -> list[int]:
+    """Samples that one code covers, for each level."""
+    return [int(model.hop_length) * stride for stride in model.vq_strides]
+
+
 def frame_length(model: SNAC) -> int:
     """Samples in a frame, the stretch that one code of the coarsest level covers."""
-    return int(model.hop_length) * model.vq_strides[0]
+    return code_lengths(model)[0]
 
 
 def block_length(model: SNAC) -> int:

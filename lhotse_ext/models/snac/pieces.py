@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from snac import SNAC
 
-from lhotse_ext.models.snac.layout import block_length, padded_length
+from lhotse_ext.models.snac.layout import block_length, code_lengths, padded_length
 
 #: A clip's codes: one 1-D array for each level.
 Levels = list[np.ndarray]
@@ -25,7 +25,7 @@ def encode_in_pieces(
         for start in clip_starts
     ]
     encoded = iter(encode(pieces))
-    steps = [int(model.hop_length) * stride for stride in model.vq_strides]
+    steps = code_lengths(model)
 
     def without_context(levels: Levels, start: int) -> Levels:
         skip = min(start, context)

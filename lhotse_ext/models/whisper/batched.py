@@ -43,11 +43,8 @@ class BatchedEncoder:
 
     def _transformer(self, stems: list[torch.Tensor], keep: int) -> torch.Tensor:
         """``(batch, keep, width)``: the first frames of the output."""
-        x, blocks, norm = (
-            torch.nn.utils.rnn.pad_sequence(stems, batch_first=True),
-            self._model.blocks,
-            self._model.ln_post,
-        )
+        blocks, norm = self._model.blocks, self._model.ln_post
+        x = torch.nn.utils.rnn.pad_sequence(stems, batch_first=True)
         mask = None
         if any(len(stem) < x.shape[1] for stem in stems):
             ends = upload(np.array([len(stem) for stem in stems]), self._device)
