@@ -44,6 +44,6 @@ $(READY): pyproject.toml
 $(COMPAT)/.installed: pyproject.toml
 	test -x $(COMPAT)/bin/python || $(PYTHON) -m venv $(COMPAT)
 	$(COMPAT)/bin/python -m pip install --editable . "lhotse>=2.0.0a0" torch==2.13.0 pytest pytest-xdist \
-		torchdata transformers
+		pyarrow torchdata transformers
 	! $(COMPAT)/bin/python -m pip show --quiet torchaudio
 	touch $@

@@ -20,13 +20,13 @@ from lhotse import AudioSource, MonoCut, Recording, SupervisionSegment
 from lhotse.supervision import AlignmentItem
 
 from benchmarks.tables import print_table
-from lhotse_ext import fields
 from lhotse_ext.analysis.clips import Clip, Field, Place
 from lhotse_ext.analysis.ledger import Ledger
 from lhotse_ext.analysis.sections.codes import LEVELS, Codes
 from lhotse_ext.files import write_jsonl
-from lhotse_ext.storage.hdf5 import ArrayFile
-from lhotse_ext.tokens import ORPHEUS, SNAC_FRAME_RATE
+from lhotse_ext.store import fields
+from lhotse_ext.store.hdf5 import ArrayFile
+from lhotse_ext.text.tokens import ORPHEUS, SNAC_FRAME_RATE
 
 REPEATS = 5
 CUTS_PER_SHARD = 250

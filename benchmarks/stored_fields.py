@@ -13,9 +13,10 @@ from lhotse.dataset.collation import collate_custom_field
 
 from benchmarks.race import Contender, race
 from benchmarks.tables import Row, print_speeds
-from lhotse_ext import fields, load_field
+from lhotse_ext import load_field
 from lhotse_ext.datasets.batching import pad
-from lhotse_ext.extraction.shards import ShardWriter, committed
+from lhotse_ext.store import fields
+from lhotse_ext.store.shards import ShardWriter, committed
 
 CUTS, SHARDS, BATCH = 4000, 400, 50  # More shards than stay open, as in any large corpus.
 # Seconds between frames, width, and the data type.

@@ -17,7 +17,7 @@ from benchmarks.inputs import DEMO_CORPUS
 from benchmarks.tables import print_table
 from benchmarks.whisper_encoder import RATE, SIZES, ours
 from lhotse_ext import prepare
-from lhotse_ext.audio import read_cut
+from lhotse_ext.audio.reading import read_cut
 
 HEADS = [
     "Model",

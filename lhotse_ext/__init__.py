@@ -29,9 +29,9 @@ from lhotse_ext.extractors import (
     WhisperExtractor,
     WhisperExtractorConfig,
 )
-from lhotse_ext.fields import load_field
-from lhotse_ext.text import CharacterVocabulary
-from lhotse_ext.tokens import TokenLayout
+from lhotse_ext.store.fields import load_field
+from lhotse_ext.text.tokens import TokenLayout
+from lhotse_ext.text.vocabulary import CharacterVocabulary
 
 __all__ = [
     "CharacterVocabulary",

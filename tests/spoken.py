@@ -9,9 +9,9 @@ from lhotse import CutSet
 from lhotse.supervision import AlignmentItem
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
 
-from lhotse_ext import fields
 from lhotse_ext.cli import main
-from lhotse_ext.storage.hdf5 import ArrayFile
+from lhotse_ext.store import fields
+from lhotse_ext.store.hdf5 import ArrayFile
 from tests.support import write_cut
 
 FRAME = 2048 / 24000

@@ -11,9 +11,11 @@ import pytest
 ROOT = Path(__file__).parents[1]
 LAYERS = [
     "errors",
-    "files audio_files yaml_files extras transcripts storage",
-    "configs",
-    "audio fields tokens pt_lists text corpora models",
+    "files extras yaml_files",
+    "config",
+    "audio text",
+    "store",
+    "corpora models",
     "extractors alignment datasets analysis",
     "extraction exchange training",
     "cli __init__",

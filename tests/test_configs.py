@@ -6,7 +6,7 @@ from typing import Literal
 import pytest
 import yaml
 
-from lhotse_ext.configs import check_keys, from_mapping, load_yaml
+from lhotse_ext.config import check_keys, from_mapping, load_yaml
 from lhotse_ext.errors import ConfigError
 from lhotse_ext.training import TrainingConfig
 from lhotse_ext.yaml_files import MAX_YAML_BYTES, MAX_YAML_DEPTH

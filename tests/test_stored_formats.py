@@ -11,10 +11,10 @@ import torch
 from lhotse import AudioSource, CutSet, Recording, validate
 
 from lhotse_ext import load_field, relocate
-from lhotse_ext.extraction.job import open_job
-from lhotse_ext.extraction.keys import audio_key
-from lhotse_ext.extraction.shards import committed
 from lhotse_ext.models.sources import weights_hash
+from lhotse_ext.store.job import open_job
+from lhotse_ext.store.keys import audio_key
+from lhotse_ext.store.shards import committed
 from lhotse_samplers import SingleCutSampler
 
 FORMAT_1 = Path(__file__).parent / "fixtures" / "format-1"

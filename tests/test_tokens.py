@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from lhotse_ext import DataError, TokenLayout
-from lhotse_ext.tokens import ORPHEUS
+from lhotse_ext.text.tokens import ORPHEUS
 from tests.spoken import random_codes
 
 MARKERS = (

@@ -15,12 +15,12 @@ from tqdm import tqdm
 
 from lhotse_ext.alignment.base import Aligner
 from lhotse_ext.alignment.journal import Journal
-from lhotse_ext.audio import read_cut
+from lhotse_ext.audio.reading import read_cut
 from lhotse_ext.errors import ConfigError, DataError
 from lhotse_ext.files import user_path, write_jsonl, writing_in
 from lhotse_ext.models.devices import choose_device
 from lhotse_ext.models.sources import ModelSource
-from lhotse_ext.transcripts import overhangs
+from lhotse_ext.text.transcripts import overhangs
 
 DEFAULT_MODEL = "facebook/wav2vec2-base-960h"
 

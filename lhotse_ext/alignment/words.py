@@ -3,7 +3,7 @@
 import re
 import unicodedata
 
-from lhotse_ext.transcripts import UNSPACED
+from lhotse_ext.text.transcripts import UNSPACED
 
 # Small kana and the length mark only colour the sound before them.
 _DEPENDENT = set("ぁぃぅぇぉゃゅょゎァィゥェォャュョヮー")

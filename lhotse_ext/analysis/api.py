@@ -6,16 +6,16 @@ from pathlib import Path
 from typing import Any
 
 from lhotse_ext.analysis import cleaning
-from lhotse_ext.analysis.checks import Check
+from lhotse_ext.analysis.catalogue import Check
 from lhotse_ext.analysis.clips import Dataset, Place
 from lhotse_ext.analysis.inputs import Source, failed_checksum, open_dataset, rejections
 from lhotse_ext.analysis.ledger import Ledger
 from lhotse_ext.analysis.report import Report
 from lhotse_ext.analysis.sections.agreement import compare_samples
 from lhotse_ext.analysis.survey import survey
-from lhotse_ext.corpora.corpus import partner_of, side_of
 from lhotse_ext.errors import ConfigError
 from lhotse_ext.files import user_path
+from lhotse_ext.store.parts import partner_of, side_of
 
 
 def analyze(

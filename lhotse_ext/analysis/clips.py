@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from lhotse.cut import Cut
 
-from lhotse_ext.analysis.checks import Check
+from lhotse_ext.analysis.catalogue import Check
 
 WHISPER_FRAME_SHIFT = 0.02
 

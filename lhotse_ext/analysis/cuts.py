@@ -10,12 +10,12 @@ from lhotse import Features
 from lhotse.array import Array, TemporalArray
 from lhotse.cut import Cut, MixedCut, PaddingCut
 
-from lhotse_ext.analysis.checks import Check
+from lhotse_ext.analysis.catalogue import Check
 from lhotse_ext.analysis.clips import WHISPER_FRAME_SHIFT, Clip, Field, as_array, malformed
 from lhotse_ext.analysis.supervisions import read_supervisions
 from lhotse_ext.errors import DataError
-from lhotse_ext.fields import FORMAT, load_field_through_hdf5
-from lhotse_ext.tokens import SNAC_FRAME_RATE
+from lhotse_ext.store.fields import FORMAT, load_field_through_hdf5
+from lhotse_ext.text.tokens import SNAC_FRAME_RATE
 
 Manifest: TypeAlias = Array | TemporalArray | Features
 

@@ -2,7 +2,7 @@
 
 import dataclasses
 
-from lhotse_ext.analysis.checks import Severity
+from lhotse_ext.analysis.catalogue import Severity
 
 
 @dataclasses.dataclass

@@ -18,12 +18,12 @@ from lhotse.cut import Cut
 from lhotse_ext.analysis import pt_items
 from lhotse_ext.analysis.clips import Clip, Dataset, Part, UnreadablePart
 from lhotse_ext.analysis.cuts import read_clip
-from lhotse_ext.corpora.corpus import partner_of
-from lhotse_ext.corpora.manifests import UNREADABLE, is_shar, manifest_kind, open_cuts, open_shar
 from lhotse_ext.errors import ConfigError, DataError, Rejection
 from lhotse_ext.files import user_path
-from lhotse_ext.pt_lists import load_pt_list
-from lhotse_ext.storage.hdf5 import close_files
+from lhotse_ext.store.hdf5 import close_files
+from lhotse_ext.store.manifests import UNREADABLE, is_shar, manifest_kind, open_cuts, open_shar
+from lhotse_ext.store.parts import partner_of
+from lhotse_ext.store.pt_lists import load_pt_list
 
 Source: TypeAlias = CutSet | str | os.PathLike[str]
 

@@ -9,11 +9,11 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from lhotse_ext.analysis.checks import SEVERITIES, Check
+from lhotse_ext.analysis.catalogue import SEVERITIES, Check
 from lhotse_ext.analysis.clips import Place
 from lhotse_ext.analysis.findings import Finding
 from lhotse_ext.analysis.tallies import Rows
-from lhotse_ext.corpora.corpus import partner_of, side_of
+from lhotse_ext.store.parts import partner_of, side_of
 
 _FIRST_IDS = 10
 _SCHEMA = """

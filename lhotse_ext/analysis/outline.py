@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from lhotse_ext.analysis.checks import SEVERITIES
+from lhotse_ext.analysis.catalogue import SEVERITIES
 from lhotse_ext.analysis.sections.values import WHISPER_WIDTHS
 
 Json = Mapping[str, Any]

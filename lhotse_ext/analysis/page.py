@@ -12,10 +12,10 @@ import soundfile
 from lhotse_ext.analysis import outline
 from lhotse_ext.analysis.outline import Json
 from lhotse_ext.analysis.survey import Sound
-from lhotse_ext.audio import read_cut
+from lhotse_ext.audio.reading import read_cut
 from lhotse_ext.errors import DataError
 from lhotse_ext.models.devices import choose_device
-from lhotse_ext.tokens import ORPHEUS, TokenLayout
+from lhotse_ext.text.tokens import ORPHEUS, TokenLayout
 
 _PLAYED_SECONDS = 20
 _PLAYED_RATE = 16000

@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 import torch
 
-from lhotse_ext.analysis.checks import Check
+from lhotse_ext.analysis.catalogue import Check
 from lhotse_ext.analysis.clips import WHISPER_FRAME_SHIFT, Clip, Field, Part, Word, as_array, malformed
-from lhotse_ext.tokens import ORPHEUS, SNAC_FRAME_RATE
+from lhotse_ext.text.tokens import ORPHEUS, SNAC_FRAME_RATE
 
 Item = Mapping[str, Any]
 

@@ -6,9 +6,9 @@ from numbers import Real
 from lhotse import SupervisionSegment
 from lhotse.cut import Cut
 
-from lhotse_ext.analysis.checks import Check
+from lhotse_ext.analysis.catalogue import Check
 from lhotse_ext.analysis.clips import Clip, Word, malformed
-from lhotse_ext.transcripts import overhangs
+from lhotse_ext.text.transcripts import overhangs
 
 
 def read_supervisions(clip: Clip, cut: Cut) -> None:

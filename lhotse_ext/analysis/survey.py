@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from lhotse.cut import Cut
 
-from lhotse_ext.analysis.checks import Check
+from lhotse_ext.analysis.catalogue import Check
 from lhotse_ext.analysis.clips import Clip, Part, UnreadablePart
 from lhotse_ext.analysis.ledger import Ledger
 from lhotse_ext.analysis.sections.agreement import Agreement

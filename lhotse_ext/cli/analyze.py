@@ -9,7 +9,7 @@ import click
 
 from lhotse_ext import analysis
 from lhotse_ext.cli.cut_arguments import EXISTING
-from lhotse_ext.corpora.manifests import manifest_kind
+from lhotse_ext.store.manifests import manifest_kind
 
 _REPORT = click.Path(dir_okay=False, path_type=Path)
 _DATA_SUFFIXES = (".jsonl", ".gz", ".pt", ".pth", ".h5")

@@ -8,8 +8,8 @@ from lhotse.cut import Cut
 
 from lhotse_ext.cli.corpus_options import print_rejections
 from lhotse_ext.corpora import read_corpus
-from lhotse_ext.corpora.manifests import checked_cuts
 from lhotse_ext.errors import ConfigError
+from lhotse_ext.store.manifests import checked_cuts
 
 EXISTING = click.Path(exists=True, path_type=Path)
 

@@ -5,9 +5,9 @@ from pathlib import Path
 import click
 
 from lhotse_ext.cli.cut_arguments import EXISTING, read_part
-from lhotse_ext.exchange import listening
+from lhotse_ext.exchange import decoding
 from lhotse_ext.models.text_tokenizer import TextTokenizer
-from lhotse_ext.tokens import TokenLayout
+from lhotse_ext.text.tokens import TokenLayout
 
 
 @click.command()
@@ -38,11 +38,11 @@ def decode(
     source = source / "train.parquet" if (source / "train.parquet").is_file() else source
     match source.suffix.lower() if source.is_file() else None:
         case ".parquet":
-            items = listening.in_parquet(source, layout)
+            items = decoding.in_parquet(source, layout)
         case ".pt" | ".pth":
-            items = listening.in_pt_list(source)
+            items = decoding.in_pt_list(source)
         case ".txt":
-            items = listening.in_text(source, layout)
+            items = decoding.in_text(source, layout)
         case _:
-            items = listening.in_cuts(read_part(source, "target"), field)
-    click.echo(listening.decode(items, output_dir, snac, device, ids, max_samples))
+            items = decoding.in_cuts(read_part(source, "target"), field)
+    click.echo(decoding.decode(items, output_dir, snac, device, ids, max_samples))

@@ -15,17 +15,17 @@ from lhotse import CutSet, Recording
 from torch.nn.utils.rnn import pad_sequence
 
 from lhotse_ext.analysis import analyze
-from lhotse_ext.audio import read_cut
+from lhotse_ext.audio.reading import read_cut
 from lhotse_ext.cli.analyze import print_report
 from lhotse_ext.cli.corpus_options import corpus_options, print_rejections
 from lhotse_ext.cli.cut_arguments import EXISTING
 from lhotse_ext.corpora import CorpusOptions, prepare
-from lhotse_ext.corpora.corpus import paired_parts
 from lhotse_ext.errors import DataError
 from lhotse_ext.extraction.api import launch
 from lhotse_ext.extractors import SnacExtractor, SnacExtractorConfig, WhisperExtractor, WhisperExtractorConfig
-from lhotse_ext.fields import load_field
 from lhotse_ext.models.sources import ModelUnavailableError
+from lhotse_ext.store.fields import load_field
+from lhotse_ext.store.parts import paired_parts
 from lhotse_samplers import CutPairsSampler, ResumableDataLoader, SingleCutSampler
 
 _EMBEDDED_CORPUS = Path(__file__).parents[1] / "demo_corpus" / "pairs.jsonl"

@@ -8,10 +8,10 @@ import click
 
 from lhotse_ext.cli.cut_arguments import EXISTING, read_part
 from lhotse_ext.cli.export_chatterbox import chatterbox
-from lhotse_ext.corpora.writing import manifest_path
 from lhotse_ext.datasets.orpheus import DEFAULT_TOKENIZER, OrpheusDataset
 from lhotse_ext.exchange.orpheus import export_orpheus
 from lhotse_ext.exchange.speech_to_speech_export import export_speech_to_speech
+from lhotse_ext.store.folder import manifest_path
 
 _TOKENIZER = "A hub name, a tokenizer.json or its folder."
 

@@ -8,7 +8,7 @@ from typing import Any
 import click
 
 from lhotse_ext.cli.corpus_options import corpus_options
-from lhotse_ext.configs import check_keys, from_mapping, load_yaml
+from lhotse_ext.config import check_keys, from_mapping, load_yaml
 from lhotse_ext.corpora import CorpusOptions, read_corpus
 from lhotse_ext.errors import ConfigError
 from lhotse_ext.extraction.api import launch

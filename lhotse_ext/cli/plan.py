@@ -10,8 +10,8 @@ from typing import Any
 import click
 
 from lhotse_ext.cli.cut_arguments import EXISTING
-from lhotse_ext.corpora.names import SIDES
-from lhotse_ext.corpora.writing import manifest_path
+from lhotse_ext.store.folder import manifest_path
+from lhotse_ext.store.parts import SIDES
 from lhotse_samplers import CutPairsSampler, SingleCutSampler
 from lhotse_samplers.budget import UNITS
 from lhotse_samplers.summary import Summary, summarize

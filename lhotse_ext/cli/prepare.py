@@ -7,7 +7,8 @@ from lhotse import CutSet
 
 from lhotse_ext.cli.corpus_options import corpus_options, print_rejections
 from lhotse_ext.cli.cut_arguments import EXISTING
-from lhotse_ext.corpora import CorpusOptions, writing
+from lhotse_ext.corpora import CorpusOptions, preparing
+from lhotse_ext.store.folder import manifest_path
 
 
 @click.command()
@@ -23,9 +24,9 @@ def prepare(corpus: Path, output_dir: Path, options: CorpusOptions) -> None:
 
     OUTPUT_DIR gets cuts.jsonl.gz, or cuts_<part>.jsonl.gz for each part, and rejected.jsonl.
     """
-    result = writing.prepare(corpus, output_dir, options=options)
+    result = preparing.prepare(corpus, output_dir, options=options)
     for part, cuts in result.parts.items():
-        click.echo(f"{writing.manifest_path(output_dir, part)}: {_describe(cuts)}")
+        click.echo(f"{manifest_path(output_dir, part)}: {_describe(cuts)}")
     print_rejections(result.rejected, output_dir / "rejected.jsonl")
 
 

@@ -8,7 +8,7 @@ then ``delimited`` or ``jsonrows``, then ``columns`` and ``tables``. Tables and 
 
 from lhotse_ext.corpora.corpus import Corpus
 from lhotse_ext.corpora.options import CorpusOptions
+from lhotse_ext.corpora.preparing import prepare
 from lhotse_ext.corpora.reading import read_corpus
-from lhotse_ext.corpora.writing import prepare
 
 __all__ = ["Corpus", "CorpusOptions", "prepare", "read_corpus"]

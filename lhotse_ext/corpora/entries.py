@@ -7,9 +7,10 @@ from dataclasses import dataclass
 from lhotse import AudioSource, CutSet, MonoCut, MultiCut, Recording, SupervisionSegment
 from lhotse.cut import Cut
 
-from lhotse_ext.corpora.corpus import Corpus, part_name
-from lhotse_ext.corpora.headers import Header, read_headers
+from lhotse_ext.audio.probing import Header, read_headers
+from lhotse_ext.corpora.corpus import Corpus
 from lhotse_ext.errors import DataError, Rejection
+from lhotse_ext.store.parts import part_name
 
 #: Seconds by which a segment may pass its file's end, because times are rounded.
 END_TOLERANCE = 0.05

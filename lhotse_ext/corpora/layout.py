@@ -7,11 +7,11 @@ from pathlib import Path
 from typing import Literal, NamedTuple
 
 from lhotse_ext.corpora.aishell import find_aishell
-from lhotse_ext.corpora.corpus import part_name
-from lhotse_ext.corpora.manifests import SHARD, is_shar, manifest_kind
-from lhotse_ext.corpora.names import SIDES, SPLITS, fold_case, is_paperwork, is_visible, split_audio_suffix
+from lhotse_ext.corpora.names import SPLITS, fold_case, is_paperwork, is_visible, split_audio_suffix
 from lhotse_ext.corpora.sidecars import is_sidecar, walk_clips
 from lhotse_ext.errors import ConfigError, DataError
+from lhotse_ext.store.manifests import SHARD, is_shar, manifest_kind
+from lhotse_ext.store.parts import SIDES, part_name
 
 _log = logging.getLogger(__name__)
 _TABLE = re.compile(r"(.+)\.(csv|tsv|psv|jsonl|ndjson|json|txt|list)(\.gz)?", re.IGNORECASE)

@@ -4,7 +4,8 @@ import re
 import unicodedata
 from collections.abc import Iterator
 
-SIDES = ("source", "target")
+from lhotse_ext.store.parts import SIDES
+
 #: What a table can say about one clip. In a table of pairs, each of these exists once for each side.
 CLIP_ROLES = ("audio", "text", "speaker", "language", "gender", "start", "end", "duration")
 ROLES = ("id", "split", *CLIP_ROLES, *(f"{side}_{role}" for side in SIDES for role in CLIP_ROLES))

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from lhotse_ext.configs import check_keys
+from lhotse_ext.config import check_keys
 from lhotse_ext.corpora.names import ROLES
 from lhotse_ext.errors import ConfigError
 

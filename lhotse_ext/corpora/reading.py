@@ -7,13 +7,13 @@ from lhotse_ext.corpora.aishell import read_aishell
 from lhotse_ext.corpora.corpus import Corpus
 from lhotse_ext.corpora.entries import build_corpus
 from lhotse_ext.corpora.layout import Source, find_sources
-from lhotse_ext.corpora.manifests import open_cuts, open_shar
 from lhotse_ext.corpora.options import CorpusOptions
 from lhotse_ext.corpora.recordings import join_manifests
 from lhotse_ext.corpora.sidecars import read_sidecars
-from lhotse_ext.corpora.tables import read_table
+from lhotse_ext.corpora.tables.reading import read_table
 from lhotse_ext.errors import ConfigError, DataError, describe_rejections
 from lhotse_ext.files import user_path
+from lhotse_ext.store.manifests import open_cuts, open_shar
 
 _log = logging.getLogger(__name__)
 

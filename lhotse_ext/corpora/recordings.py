@@ -9,15 +9,15 @@ from typing import Any
 from lhotse import CutSet, MonoCut, MultiCut, Recording, SupervisionSegment
 from lhotse.cut import Cut
 
+from lhotse_ext.audio.probing import read_headers
 from lhotse_ext.corpora.corpus import Corpus
 from lhotse_ext.corpora.entries import fit_segment
-from lhotse_ext.corpora.headers import read_headers
-from lhotse_ext.corpora.jsonrows import json_values
 from lhotse_ext.corpora.lines import read_lines
 from lhotse_ext.corpora.locating import AudioFinder
-from lhotse_ext.corpora.manifests import MALFORMED, MAX_MANIFEST_LINE_BYTES
 from lhotse_ext.corpora.options import CorpusOptions
+from lhotse_ext.corpora.tables.jsonrows import json_values
 from lhotse_ext.errors import DataError, Rejection
+from lhotse_ext.store.manifests import MALFORMED, MAX_MANIFEST_LINE_BYTES
 
 _log = logging.getLogger(__name__)
 #: Lhotse may read other formats through programs of its own, so only these are checked here.

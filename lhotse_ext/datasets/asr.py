@@ -10,12 +10,12 @@ from lhotse import Fbank, FbankConfig
 from lhotse.cut import Cut
 from lhotse.utils import compute_num_frames
 
-from lhotse_ext.audio import read_cut
+from lhotse_ext.audio.reading import read_cut
 from lhotse_ext.datasets.batching import CutDataset, pad
-from lhotse_ext.datasets.checks import check_audio, check_duration, transcript
 from lhotse_ext.datasets.lfr import check_stacking, low_frame_rate, normalize, spec_augment
+from lhotse_ext.datasets.requirements import check_audio, check_duration, transcript
 from lhotse_ext.errors import ConfigError, DataError
-from lhotse_ext.text import CharacterVocabulary
+from lhotse_ext.text.vocabulary import CharacterVocabulary
 
 
 class _Utterance(NamedTuple):

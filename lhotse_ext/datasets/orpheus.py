@@ -7,13 +7,13 @@ from lhotse.cut import Cut
 from lhotse.utils import fastcopy
 
 from lhotse_ext.datasets.batching import IGNORED, CutDataset
-from lhotse_ext.datasets.checks import check_length, transcript
 from lhotse_ext.datasets.interleaving import Word, without_repeats
 from lhotse_ext.datasets.mixed_weights import MixedWeights
+from lhotse_ext.datasets.requirements import check_length, transcript
 from lhotse_ext.datasets.spoken import Layout, aligned_words, choose_layout, count_frames, pad_sequences
 from lhotse_ext.errors import DataError
-from lhotse_ext.fields import load_field
 from lhotse_ext.models.text_tokenizer import TextTokenizer
+from lhotse_ext.store.fields import load_field
 
 #: Orpheus's own tokenizer, from a copy of the model that needs no login.
 DEFAULT_TOKENIZER = "unsloth/orpheus-3b-0.1-ft"

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import soundfile
 
-from lhotse_ext.audio import resample, to_mono
+from lhotse_ext.audio.reading import resample, to_mono
 from lhotse_ext.errors import ConfigError, DataError
 
 _TEXT_COLUMNS = ("transcription", "sentence", "text")

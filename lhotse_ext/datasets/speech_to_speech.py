@@ -6,14 +6,14 @@ from typing import Any, NamedTuple
 import numpy as np
 from lhotse.cut import Cut
 
-from lhotse_ext.audio import read_cut
+from lhotse_ext.audio.reading import read_cut
 from lhotse_ext.datasets import interleaving, spoken
 from lhotse_ext.datasets.batching import CutDataset, pad
-from lhotse_ext.datasets.checks import check_audio, check_duration, check_length
 from lhotse_ext.datasets.mixed_weights import MixedWeights
+from lhotse_ext.datasets.requirements import check_audio, check_duration, check_length
 from lhotse_ext.errors import ConfigError, DataError
-from lhotse_ext.fields import check_field, load_field
 from lhotse_ext.models.text_tokenizer import TextTokenizer
+from lhotse_ext.store.fields import check_field, load_field
 
 
 class _Pair(NamedTuple):

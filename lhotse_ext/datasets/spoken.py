@@ -10,12 +10,12 @@ from lhotse.cut import Cut, MixedCut
 from lhotse.utils import fastcopy
 
 from lhotse_ext.datasets.batching import IGNORED, length_mask, pad
-from lhotse_ext.datasets.checks import transcript
 from lhotse_ext.datasets.interleaving import Word, tokens_by_word
+from lhotse_ext.datasets.requirements import transcript
 from lhotse_ext.errors import ConfigError, DataError
-from lhotse_ext.fields import check_field, spanned_frames, true_frame_shift
 from lhotse_ext.models.text_tokenizer import TextTokenizer
-from lhotse_ext.tokens import ORPHEUS, TokenLayout
+from lhotse_ext.store.fields import check_field, spanned_frames, true_frame_shift
+from lhotse_ext.text.tokens import ORPHEUS, TokenLayout
 
 Layout = Literal["orpheus", "after_tokenizer"] | TokenLayout
 

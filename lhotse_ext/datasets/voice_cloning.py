@@ -12,12 +12,12 @@ from lhotse.cut.data import DataCut
 
 from lhotse_ext.datasets.batching import CutDataset, pad
 from lhotse_ext.datasets.chatterbox_text import chatterbox_text
-from lhotse_ext.datasets.checks import check_length, transcript
 from lhotse_ext.datasets.mixed_weights import MixedWeights
+from lhotse_ext.datasets.requirements import check_length, transcript
 from lhotse_ext.datasets.voice_prompts import SpeakerClips
 from lhotse_ext.errors import ConfigError, DataError
-from lhotse_ext.fields import check_field, load_field
-from lhotse_ext.tokens import TokenLayout
+from lhotse_ext.store.fields import check_field, load_field
+from lhotse_ext.text.tokens import TokenLayout
 
 DEFAULT_TOKENIZER = "ResembleAI/chatterbox"
 

@@ -8,9 +8,9 @@ import numpy as np
 import torch
 from lhotse.cut import Cut
 
-from lhotse_ext.audio import read_cut
+from lhotse_ext.audio.reading import read_cut
 from lhotse_ext.datasets.batching import IGNORED, Batch, CutDataset, pad
-from lhotse_ext.datasets.checks import check_audio, check_duration, check_length, check_text, transcript
+from lhotse_ext.datasets.requirements import check_audio, check_duration, check_length, check_text, transcript
 from lhotse_ext.datasets.rows import Row, as_rows
 from lhotse_ext.datasets.whisper_labels import WhisperLabels
 from lhotse_ext.models.mel import SAMPLING_RATE, WHISPER_FRAMES, WHISPER_SAMPLES, write_whisper_input

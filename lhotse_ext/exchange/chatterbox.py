@@ -13,17 +13,17 @@ import torch
 from lhotse.cut import Cut
 from tqdm import tqdm
 
-from lhotse_ext.audio import read_cut
+from lhotse_ext.audio.reading import read_cut
 from lhotse_ext.datasets.voice_cloning import DEFAULT_TOKENIZER, VoiceCloningDataset
 from lhotse_ext.errors import ConfigError, DataError
 from lhotse_ext.exchange.file_names import file_stem
 from lhotse_ext.exchange.outcome import Outcome
 from lhotse_ext.extractors.s3 import S3Extractor, S3ExtractorConfig
-from lhotse_ext.fields import load_field
 from lhotse_ext.files import replacing, user_path, writing_in
 from lhotse_ext.models.mel import SAMPLING_RATE
 from lhotse_ext.models.s3 import count_tokens
 from lhotse_ext.models.sources import read_torch_file
+from lhotse_ext.store.fields import load_field
 
 _log = logging.getLogger(__name__)
 

@@ -14,9 +14,9 @@ from lhotse_ext.datasets.orpheus import OrpheusDataset
 from lhotse_ext.errors import DataError
 from lhotse_ext.exchange.outcome import Outcome
 from lhotse_ext.extras import require
-from lhotse_ext.fields import FORMAT, check_format
 from lhotse_ext.files import replacing, user_path, writing_in
-from lhotse_ext.tokens import TokenLayout
+from lhotse_ext.store.fields import FORMAT, check_format
+from lhotse_ext.text.tokens import TokenLayout
 
 _METADATA = "lhotse_ext"
 _ROWS_IN_A_GROUP = 1000

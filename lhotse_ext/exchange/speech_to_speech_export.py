@@ -12,14 +12,14 @@ import torch
 from lhotse.cut import Cut
 
 from lhotse_ext.datasets import spoken
-from lhotse_ext.datasets.checks import transcript
+from lhotse_ext.datasets.requirements import transcript
 from lhotse_ext.errors import ConfigError, DataError
 from lhotse_ext.exchange.outcome import Outcome
 from lhotse_ext.exchange.speech_to_speech_item import ORIGINAL, Content
-from lhotse_ext.fields import load_field
 from lhotse_ext.files import replacing, user_path, writing_in
 from lhotse_ext.models.text_tokenizer import TextTokenizer
-from lhotse_ext.tokens import ORPHEUS
+from lhotse_ext.store.fields import load_field
+from lhotse_ext.text.tokens import ORPHEUS
 
 # Bytes that torch.save adds to a file and to each tensor, with room to spare.
 _FILE_OVERHEAD, _TENSOR_OVERHEAD = 2048, 400

@@ -13,16 +13,16 @@ import torch
 from lhotse import Features, MonoCut, SupervisionSegment
 from lhotse.supervision import AlignmentItem
 
-from lhotse_ext import fields
-from lhotse_ext.corpora.names import SIDES
-from lhotse_ext.corpora.writing import manifest_path
 from lhotse_ext.errors import ConfigError
 from lhotse_ext.exchange.outcome import Outcome
 from lhotse_ext.exchange.speech_to_speech_item import ORIGINAL, Content, read_features
 from lhotse_ext.files import replacing, user_path, write_jsonl, writing_in
-from lhotse_ext.pt_lists import load_pt_list
-from lhotse_ext.storage.hdf5 import ArrayFile
-from lhotse_ext.tokens import ORPHEUS, SNAC_FRAME_RATE
+from lhotse_ext.store import fields
+from lhotse_ext.store.folder import manifest_path
+from lhotse_ext.store.hdf5 import ArrayFile
+from lhotse_ext.store.parts import SIDES
+from lhotse_ext.store.pt_lists import load_pt_list
+from lhotse_ext.text.tokens import ORPHEUS, SNAC_FRAME_RATE
 
 _UNKNOWN = {"model": None, "weights": None}  # The file does not say what made its arrays.
 _PROVENANCE: dict[str, dict[str, Any]] = {

@@ -9,7 +9,7 @@ import torch
 
 from lhotse_ext.datasets.interleaving import Word
 from lhotse_ext.errors import DataError
-from lhotse_ext.tokens import ORPHEUS
+from lhotse_ext.text.tokens import ORPHEUS
 
 #: The field of an imported answer that holds its dict as it was, without the values of ``whisper_features``.
 ORIGINAL = "pt_item"

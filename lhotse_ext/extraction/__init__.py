@@ -5,6 +5,6 @@ So workers need no coordination: doing something twice is harmless, and what is 
 """
 
 from lhotse_ext.extraction.api import extract
-from lhotse_ext.extraction.relocation import relocate
+from lhotse_ext.store.relocation import relocate
 
 __all__ = ["extract", "relocate"]

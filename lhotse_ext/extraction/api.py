@@ -18,8 +18,8 @@ from lhotse_ext.extraction.run import run_job
 from lhotse_ext.extraction.runners import ExecutorRunner, LocalRunner, on_executor
 from lhotse_ext.extraction.signals import exit_on_sigterm
 from lhotse_ext.extractors import ModelExtractor
-from lhotse_ext.fields import check_name
 from lhotse_ext.files import user_path
+from lhotse_ext.store.fields import check_name
 
 
 def extract(

@@ -13,16 +13,16 @@ from lhotse.cut import Cut
 from lhotse.cut.data import DataCut
 from lhotse.utils import fastcopy
 
-from lhotse_ext import fields
-from lhotse_ext.corpora.corpus import partner_of
-from lhotse_ext.corpora.writing import manifest_path
 from lhotse_ext.errors import DataError, Rejection, describe_rejections
-from lhotse_ext.extraction.job import Job
-from lhotse_ext.extraction.keys import audio_key, rendered_path
 from lhotse_ext.extraction.reading import needs_rendering
-from lhotse_ext.extraction.shards import Stored, committed
 from lhotse_ext.extraction.worker import Failures
 from lhotse_ext.files import write_jsonl
+from lhotse_ext.store import fields
+from lhotse_ext.store.folder import manifest_path
+from lhotse_ext.store.job import Job
+from lhotse_ext.store.keys import audio_key, rendered_path
+from lhotse_ext.store.parts import partner_of
+from lhotse_ext.store.shards import Stored, committed
 
 _Stored = Mapping[str, Mapping[str, Stored]]  # By field, then by key.
 

@@ -11,9 +11,9 @@ from pathlib import Path
 import numpy as np
 
 from lhotse_ext.errors import ConfigError
-from lhotse_ext.extraction.job import Job
 from lhotse_ext.extraction.worker import Failures
 from lhotse_ext.files import replacing
+from lhotse_ext.store.job import Job
 
 
 @dataclass(frozen=True)

@@ -11,11 +11,11 @@ import torch
 from lhotse.cut import Cut
 from lhotse.cut.data import DataCut
 
-from lhotse_ext.audio import read_cut
+from lhotse_ext.audio.reading import read_cut
 from lhotse_ext.errors import ConfigError, DataError
-from lhotse_ext.extraction.job import Job
-from lhotse_ext.extraction.keys import rendered_path
 from lhotse_ext.files import replacing
+from lhotse_ext.store.job import Job
+from lhotse_ext.store.keys import rendered_path
 
 _AHEAD_SECONDS = 900  # 144 MB at Whisper's and SNAC's rates together.
 _AHEAD_CLIPS = 256

@@ -11,18 +11,18 @@ from pathlib import Path
 import numpy as np
 from lhotse import CutSet
 
-from lhotse_ext.corpora.manifests import checked_cuts
 from lhotse_ext.errors import DataError, Rejection
-from lhotse_ext.extraction.job import Job, open_job
-from lhotse_ext.extraction.keys import audio_key, rendered_path
 from lhotse_ext.extraction.manifests import UnfinishedError, write_manifests
 from lhotse_ext.extraction.progress import Progress, Summary
 from lhotse_ext.extraction.ranks import Rank, Reports
 from lhotse_ext.extraction.reading import Item, needs_rendering
 from lhotse_ext.extraction.runners import ExecutorRunner, LocalRunner
-from lhotse_ext.extraction.shards import committed, shard_lists
 from lhotse_ext.extraction.worker import Failures
 from lhotse_ext.files import UNWRITABLE, cannot_write
+from lhotse_ext.store.job import Job, open_job
+from lhotse_ext.store.keys import audio_key, rendered_path
+from lhotse_ext.store.manifests import checked_cuts
+from lhotse_ext.store.shards import committed, shard_lists
 
 _log = logging.getLogger(__name__)
 

@@ -10,12 +10,12 @@ from concurrent.futures import FIRST_COMPLETED, CancelledError, Executor, Future
 from typing import Any
 
 from lhotse_ext.errors import ConfigError, DataError
-from lhotse_ext.extraction.job import Job, Provenance, differences
 from lhotse_ext.extraction.pace import Pace
 from lhotse_ext.extraction.progress import Progress
 from lhotse_ext.extraction.reading import Item
 from lhotse_ext.extraction.worker import Failures, Worker
 from lhotse_ext.extractors import ModelExtractor
+from lhotse_ext.store.job import Job, Provenance, differences
 
 _TASK_SECONDS = 40  # Long enough for a sizeable shard, short enough to move the progress bar.
 

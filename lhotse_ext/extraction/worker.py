@@ -10,11 +10,11 @@ import numpy as np
 import torch
 
 from lhotse_ext.errors import DataError
-from lhotse_ext.extraction.job import Job
 from lhotse_ext.extraction.pace import Pace
 from lhotse_ext.extraction.reading import Audio, Item, read_ahead
-from lhotse_ext.extraction.shards import ShardWriter
 from lhotse_ext.extractors import ModelExtractor
+from lhotse_ext.store.job import Job
+from lhotse_ext.store.shards import ShardWriter
 
 _COMMIT_SECONDS = 50  # With the batch in hand, a kill then loses about a minute.
 _BATCH_SECONDS = 5

@@ -16,8 +16,8 @@ from lhotse.features.io import FeaturesWriter
 from lhotse.qa import validate_features
 from lhotse.utils import compute_num_frames_from_samples
 
-from lhotse_ext.audio import resample, to_mono
-from lhotse_ext.configs import from_mapping
+from lhotse_ext.audio.reading import resample, to_mono
+from lhotse_ext.config import from_mapping
 from lhotse_ext.errors import ConfigError
 from lhotse_ext.models.devices import choose_device
 

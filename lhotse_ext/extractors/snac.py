@@ -7,7 +7,7 @@ import numpy as np
 from lhotse.features.base import register_extractor
 from lhotse.utils import compute_num_samples
 
-from lhotse_ext.audio import resample
+from lhotse_ext.audio.reading import resample
 from lhotse_ext.errors import DataError
 from lhotse_ext.extractors.base import ModelConfig, ModelExtractor, Precision, check_choice
 

@@ -11,11 +11,11 @@ import click
 from lhotse import CutSet
 from lhotse.cut import Cut
 
-from lhotse_ext.configs import from_mapping, load_yaml
+from lhotse_ext.config import from_mapping, load_yaml
 from lhotse_ext.corpora import prepare
-from lhotse_ext.corpora.writing import manifest_path
 from lhotse_ext.errors import ConfigError, DataError, describe_rejections
 from lhotse_ext.files import write_jsonl, writing_in
+from lhotse_ext.store.folder import manifest_path
 
 Config = TypeVar("Config")
 

@@ -7,8 +7,8 @@ import torch
 from lhotse import AudioSource, CutSet, MonoCut, Recording, SupervisionSegment
 from lhotse.supervision import AlignmentItem
 
-from lhotse_ext import fields
-from lhotse_ext.storage.hdf5 import ArrayFile
+from lhotse_ext.store import fields
+from lhotse_ext.store.hdf5 import ArrayFile
 
 WHISPER = {"extractor": "whisper", "model": "openai/whisper-tiny", "weights": "a", "frame_shift": 0.02, "layer": 4}
 SNAC = {"extractor": "snac", "model": "s", "weights": "b", "frame_shift": 2048 / 24000, "codebook_size": 4096}

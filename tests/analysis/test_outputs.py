@@ -16,7 +16,7 @@ from lhotse import CutSet
 
 from lhotse_ext import ConfigError
 from lhotse_ext.analysis import analyze
-from lhotse_ext.analysis.checks import Check
+from lhotse_ext.analysis.catalogue import Check
 from lhotse_ext.cli import main
 from tests.analysis import kit
 from tests.analysis.kit import found, store

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from lhotse_ext.configs import load_yaml
+from lhotse_ext.config import load_yaml
 from tests.docs.pages import PAGES, ROOT, SHELLS, anchors, blocks, links, pages_with, prose
 
 

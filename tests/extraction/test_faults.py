@@ -12,7 +12,7 @@ from lhotse import CutSet
 
 from lhotse_ext import DataError, extract, files
 from lhotse_ext.extraction import reading, worker
-from lhotse_ext.extraction.shards import committed
+from lhotse_ext.store.shards import committed
 from tests.extraction import children
 from tests.support import contents
 

@@ -13,9 +13,9 @@ from lhotse import CutSet
 
 from lhotse_ext import ConfigError, DataError, SnacExtractor, SnacExtractorConfig, extract
 from lhotse_ext.cli import main
-from lhotse_ext.extraction.job import open_job
 from lhotse_ext.extraction.ranks import Rank, find_rank
 from lhotse_ext.extraction.runners import LocalRunner
+from lhotse_ext.store.job import open_job
 from tests.extraction import children
 from tests.support import contents
 

@@ -6,9 +6,9 @@ from pathlib import Path
 import torch
 from lhotse import CutSet
 
-from lhotse_ext.audio import read_cut
+from lhotse_ext.audio.reading import read_cut
 from lhotse_ext.datasets.batching import IGNORED, CutDataset, pad
-from lhotse_ext.datasets.checks import transcript
+from lhotse_ext.datasets.requirements import transcript
 from lhotse_ext.training import TokenModel, TrainingConfig, train
 from lhotse_samplers import SingleCutSampler
 

@@ -6,15 +6,15 @@ from typing import Any
 
 import numpy as np
 
-from lhotse_ext.analysis.checks import Check
+from lhotse_ext.analysis.catalogue import Check
 from lhotse_ext.analysis.clips import Clip, Field, Part, Place
 from lhotse_ext.analysis.ledger import Ledger
 from lhotse_ext.analysis.sections.alignments import SLACK, WRONG_RATE, has_possible_times
 from lhotse_ext.analysis.sections.transcripts import count_letters, count_words
 from lhotse_ext.analysis.tallies import Distribution
-from lhotse_ext.corpora.corpus import partner_of
-from lhotse_ext.tokens import ORPHEUS
-from lhotse_ext.transcripts import UNSPACED
+from lhotse_ext.store.parts import partner_of
+from lhotse_ext.text.tokens import ORPHEUS
+from lhotse_ext.text.transcripts import UNSPACED
 
 _MOST_CHARACTERS_PER_TOKEN = 10
 _SPECIAL_TOKENS = 2  # A start and an end token, which stand for no text.

@@ -3,11 +3,11 @@
 import math
 from typing import Any
 
-from lhotse_ext.analysis.checks import Check
+from lhotse_ext.analysis.catalogue import Check
 from lhotse_ext.analysis.clips import Clip, Place, Word
 from lhotse_ext.analysis.ledger import Ledger
 from lhotse_ext.analysis.tallies import Distribution
-from lhotse_ext.tokens import SNAC_FRAME_RATE
+from lhotse_ext.text.tokens import SNAC_FRAME_RATE
 
 #: Times that were rounded to frames may be off by one.
 SLACK = 1 / SNAC_FRAME_RATE + 1e-6

@@ -8,11 +8,11 @@ from typing import Any
 
 import numpy as np
 
-from lhotse_ext.analysis.checks import Check
+from lhotse_ext.analysis.catalogue import Check
 from lhotse_ext.analysis.clips import Clip, Field, Place
 from lhotse_ext.analysis.ledger import Ledger
 from lhotse_ext.analysis.tallies import Distribution, Rows
-from lhotse_ext.tokens import ORPHEUS
+from lhotse_ext.text.tokens import ORPHEUS
 
 #: By the slots in a frame, the level of each slot.
 LEVELS = {7: (0, 1, 2, 2, 1, 2, 2), 15: (0, 1, 2, 3, 3, 2, 3, 3, 1, 2, 3, 3, 2, 3, 3)}

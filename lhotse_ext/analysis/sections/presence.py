@@ -4,11 +4,11 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator
 from typing import Any
 
-from lhotse_ext.analysis.checks import Check
+from lhotse_ext.analysis.catalogue import Check
 from lhotse_ext.analysis.clips import Clip, Part, Place
 from lhotse_ext.analysis.ledger import Ledger
 from lhotse_ext.analysis.tallies import Rows
-from lhotse_ext.corpora.corpus import side_of
+from lhotse_ext.store.parts import side_of
 
 
 class Presence:

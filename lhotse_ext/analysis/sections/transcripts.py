@@ -5,7 +5,7 @@ from typing import Any
 
 from lhotse_ext.analysis.clips import Clip, Place
 from lhotse_ext.analysis.tallies import Distribution
-from lhotse_ext.transcripts import UNSPACED
+from lhotse_ext.text.transcripts import UNSPACED
 
 _WORD_CHARACTER = re.compile(r"[^\W_]")
 _EXAMPLE_CHARACTERS = 200

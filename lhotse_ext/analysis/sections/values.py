@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from lhotse_ext.analysis.checks import Check
+from lhotse_ext.analysis.catalogue import Check
 from lhotse_ext.analysis.clips import Clip, Field, Place
 from lhotse_ext.analysis.ledger import Ledger
 from lhotse_ext.analysis.tallies import Distribution

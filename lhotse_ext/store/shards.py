@@ -14,9 +14,9 @@ from typing import NamedTuple
 import numpy as np
 
 from lhotse_ext.errors import DataError
-from lhotse_ext.fields import FORMAT, check_format
 from lhotse_ext.files import replacing
-from lhotse_ext.storage.hdf5 import ArrayFile
+from lhotse_ext.store.fields import FORMAT, check_format
+from lhotse_ext.store.hdf5 import ArrayFile
 
 _MOST_BYTES = 256 << 20
 

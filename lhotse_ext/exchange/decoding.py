@@ -19,10 +19,10 @@ from lhotse_ext.exchange.orpheus import OrpheusFile
 from lhotse_ext.exchange.outcome import Outcome
 from lhotse_ext.exchange.speech_to_speech_item import Content
 from lhotse_ext.extractors import SnacExtractor, SnacExtractorConfig
-from lhotse_ext.fields import load_field
 from lhotse_ext.files import replacing, writing_in
-from lhotse_ext.pt_lists import load_pt_list
-from lhotse_ext.tokens import ORPHEUS, TokenLayout
+from lhotse_ext.store.fields import load_field
+from lhotse_ext.store.pt_lists import load_pt_list
+from lhotse_ext.text.tokens import ORPHEUS, TokenLayout
 
 _log = logging.getLogger(__name__)
 

@@ -22,7 +22,7 @@ _MARK = b"LXTABLE1"
 _TYPES = {name.encode().ljust(4, b"\0"): np.dtype(name) for name in ("<f2", "<f4", "<i2", "<i4", "<i8", "|u1")}
 
 
-class Table:
+class ChunkIndex:
     """Collects the chunks of a file that is being written."""
 
     def __init__(self) -> None:

@@ -6,7 +6,7 @@ Each check raises :class:`DataError` with the cause and the remedy. None reads a
 from lhotse.cut import Cut
 
 from lhotse_ext.errors import DataError
-from lhotse_ext.transcripts import overhangs
+from lhotse_ext.text.transcripts import overhangs
 
 
 def transcript(cut: Cut) -> str:

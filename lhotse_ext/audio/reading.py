@@ -13,7 +13,7 @@ from lhotse.cut import Cut
 from lhotse.cut.data import DataCut
 from lhotse.utils import compute_num_samples
 
-from lhotse_ext.audio_files import AudioFile, Header, UnknownFormatError, read_header
+from lhotse_ext.audio.files import AudioFile, Header, UnknownFormatError, read_header
 from lhotse_ext.errors import ConfigError, DataError
 
 #: The longest cut that is read, in seconds. Four hours take 2.3 GB at Whisper's and SNAC's rates together.

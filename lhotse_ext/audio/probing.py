@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 from tqdm import tqdm
 
-from lhotse_ext.audio_files import Header, read_header
+from lhotse_ext.audio.files import Header, read_header
 from lhotse_ext.errors import DataError
 
 _THREADS = 8  # They wait for the disk or the network, so more than the cores is right.

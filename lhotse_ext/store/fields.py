@@ -19,7 +19,7 @@ from lhotse.cut.data import DataCut
 from lhotse.utils import fastcopy
 
 from lhotse_ext.errors import ConfigError, DataError
-from lhotse_ext.storage.hdf5 import read_array, read_through_hdf5
+from lhotse_ext.store.hdf5 import read_array, read_through_hdf5
 
 #: The version of everything in an extraction folder: ``job.json``, shard manifests and ``<field>_info``.
 FORMAT = 1

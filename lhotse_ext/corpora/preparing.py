@@ -1,15 +1,15 @@
 """``prepare``: a corpus becomes cut manifests on disk."""
 
-from collections.abc import Iterable
 from pathlib import Path
 
-from lhotse_ext.corpora.corpus import Corpus, part_name
+from lhotse_ext.corpora.corpus import Corpus
 from lhotse_ext.corpora.layout import Source, find_sources
-from lhotse_ext.corpora.manifests import checked_cuts
 from lhotse_ext.corpora.options import CorpusOptions
 from lhotse_ext.corpora.reading import read_sources
 from lhotse_ext.errors import ConfigError
 from lhotse_ext.files import user_path, write_jsonl, writing_in
+from lhotse_ext.store.folder import manifest_path, refuse_other_manifests
+from lhotse_ext.store.manifests import checked_cuts
 
 
 def prepare(corpus: str | Path, output_dir: str | Path, *, options: CorpusOptions | None = None) -> Corpus:
@@ -40,21 +40,6 @@ def prepare(corpus: str | Path, output_dir: str | Path, *, options: CorpusOption
             write_jsonl(manifest_path(output_dir, part), (cut.to_dict() for cut in checked_cuts(cuts)))
         write_jsonl(output_dir / "rejected.jsonl", (each.to_dict() for each in result.rejected))
     return result
-
-
-def manifest_path(output_dir: Path, part: str) -> Path:
-    """Where a part of a corpus is written."""
-    return output_dir / f"{part_name('cuts', part)}.jsonl.gz"
-
-
-def refuse_other_manifests(output_dir: Path, parts: Iterable[str]) -> None:
-    """A folder's manifests are read as one corpus, so none may be left over from another."""
-    present = {*output_dir.glob("cuts.jsonl.gz"), *output_dir.glob("cuts_*.jsonl.gz")}
-    if others := sorted(present - {manifest_path(output_dir, part) for part in parts}):
-        raise ConfigError(
-            f"{output_dir} holds {', '.join(other.name for other in others)}, which this corpus would not "
-            "replace, so old and new cuts would be mixed. Remove them, or choose another output folder."
-        )
 
 
 def _check_call(sources: list[Source], output_dir: Path) -> None:

@@ -5,12 +5,12 @@ import re
 from collections import Counter
 from pathlib import Path
 
-from lhotse_ext.corpora.guessing import resemblance
 from lhotse_ext.corpora.lines import tidy
 from lhotse_ext.corpora.names import fold, has_audio_suffix, meaning_of
 from lhotse_ext.corpora.options import CorpusOptions
-from lhotse_ext.corpora.records import AudioTest, Splitter
-from lhotse_ext.corpora.rows import MAX_COLUMNS, Row, Table
+from lhotse_ext.corpora.tables.guessing import resemblance
+from lhotse_ext.corpora.tables.records import AudioTest, Splitter
+from lhotse_ext.corpora.tables.rows import MAX_COLUMNS, Row, Table
 from lhotse_ext.errors import DataError
 
 DELIMITERS = "\t|;,"  # A tie goes to the one that is rarest in prose.

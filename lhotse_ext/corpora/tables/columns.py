@@ -3,12 +3,13 @@
 import difflib
 import logging
 
-from lhotse_ext.corpora.guessing import guess_labels, guess_text, is_prose
-from lhotse_ext.corpora.names import SIDES, fold, has_audio_suffix, meaning_of
+from lhotse_ext.corpora.names import fold, has_audio_suffix, meaning_of
 from lhotse_ext.corpora.options import CorpusOptions
-from lhotse_ext.corpora.records import AudioTest
-from lhotse_ext.corpora.rows import Table
+from lhotse_ext.corpora.tables.guessing import guess_labels, guess_text, is_prose
+from lhotse_ext.corpora.tables.records import AudioTest
+from lhotse_ext.corpora.tables.rows import Table
 from lhotse_ext.errors import ConfigError, DataError
+from lhotse_ext.store.parts import SIDES
 
 #: The columns of each role. A row's value is the first of them that is filled.
 Roles = dict[str, list[int]]

@@ -8,7 +8,7 @@ from typing import Any
 
 from lhotse_ext.corpora.lines import tidy
 from lhotse_ext.corpora.names import fold, meaning_of
-from lhotse_ext.corpora.rows import MAX_COLUMNS, Row, Table
+from lhotse_ext.corpora.tables.rows import MAX_COLUMNS, Row, Table
 from lhotse_ext.errors import DataError
 
 _COMMENT = ("//", "#")

@@ -7,9 +7,9 @@ from itertools import combinations, islice
 from statistics import fmean
 
 from lhotse_ext.corpora.names import has_audio_suffix
-from lhotse_ext.corpora.rows import Table
+from lhotse_ext.corpora.tables.rows import Table
 from lhotse_ext.errors import DataError
-from lhotse_ext.transcripts import UNSPACED
+from lhotse_ext.text.transcripts import UNSPACED
 
 _log = logging.getLogger(__name__)
 _NUMBER = re.compile(r"[-+]?[\d.,:]+")

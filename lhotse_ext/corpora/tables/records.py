@@ -9,7 +9,7 @@ import sys
 from collections import Counter
 from collections.abc import Callable, Iterator
 
-from lhotse_ext.corpora.rows import Row
+from lhotse_ext.corpora.tables.rows import Row
 
 #: How far to look for the end of a quoted field that holds line breaks.
 MAX_RECORD_LINES = 100

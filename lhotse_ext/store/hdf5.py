@@ -8,7 +8,7 @@ from functools import lru_cache
 import h5py
 import numpy as np
 
-from lhotse_ext.storage import shortcut
+from lhotse_ext.store import chunk_index
 
 _CHUNK_BYTES = 1 << 20  # What one checksum covers, and so the least that reading part of an array costs.
 _OPEN_FILES = 128
@@ -21,7 +21,7 @@ class ArrayFile:
         self._buffer = io.BytesIO()
         # From this version of the file format, HDF5's own structures carry checksums too.
         self._file = h5py.File(self._buffer, "w", libver=("v110", "v110"))
-        self._table = shortcut.Table()
+        self._table = chunk_index.ChunkIndex()
 
     def add(self, key: str, array: np.ndarray) -> None:
         chunks = -(-array.nbytes // _CHUNK_BYTES)
@@ -41,7 +41,7 @@ class ArrayFile:
 
 def read_array(path: str, key: str, shape: Sequence[int], rows: slice) -> np.ndarray:
     """What :func:`read_through_hdf5` gives, by the shortcut if the file has one."""
-    values = shortcut.read(path, key, shape, rows) if shape else None
+    values = chunk_index.read(path, key, shape, rows) if shape else None
     return read_through_hdf5(path, key, shape, rows) if values is None else values
 
 

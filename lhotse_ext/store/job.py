@@ -10,10 +10,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from lhotse_ext.corpora.writing import manifest_path, refuse_other_manifests
 from lhotse_ext.errors import ConfigError, DataError
-from lhotse_ext.fields import FORMAT, check_format
 from lhotse_ext.files import replacing
+from lhotse_ext.store.fields import FORMAT, check_format
+from lhotse_ext.store.folder import manifest_path, refuse_other_manifests
 
 Provenance = dict[str, Any]
 

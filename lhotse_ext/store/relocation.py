@@ -9,8 +9,8 @@ from pathlib import Path, PurePath
 from typing import Any
 
 from lhotse_ext.errors import DataError
-from lhotse_ext.extraction.job import read_fields
 from lhotse_ext.files import user_path, write_jsonl
+from lhotse_ext.store.job import read_fields
 
 
 def relocate(folder: str | os.PathLike[str]) -> list[Path]:

@@ -6,16 +6,17 @@ import unicodedata
 from pathlib import Path
 
 from lhotse_ext.corpora import ids
-from lhotse_ext.corpora.columns import Roles, assign_roles
-from lhotse_ext.corpora.delimited import parse_delimited
 from lhotse_ext.corpora.entries import Clip, Entry
-from lhotse_ext.corpora.jsonrows import is_json, parse_json
 from lhotse_ext.corpora.lines import is_undecoded, read_lines
 from lhotse_ext.corpora.locating import AudioFinder
-from lhotse_ext.corpora.names import SIDES, SPLITS, split_audio_suffix
+from lhotse_ext.corpora.names import SPLITS, split_audio_suffix
 from lhotse_ext.corpora.options import CorpusOptions
-from lhotse_ext.corpora.rows import Row, Table
+from lhotse_ext.corpora.tables.columns import Roles, assign_roles
+from lhotse_ext.corpora.tables.delimited import parse_delimited
+from lhotse_ext.corpora.tables.jsonrows import is_json, parse_json
+from lhotse_ext.corpora.tables.rows import Row, Table
 from lhotse_ext.errors import DataError, Rejection
+from lhotse_ext.store.parts import SIDES
 
 _log = logging.getLogger(__name__)
 _SECONDS = re.compile(r"(?:(?:(\d{1,4}):)?(\d{1,4}):)?((?:\d{1,9}[.,]?|[.,]\d)\d*(?:[eE][-+]?\d{1,2})?)")

@@ -1,0 +1,1 @@
+"""Opening audio files, and reading checked mono audio out of arrays and cuts."""

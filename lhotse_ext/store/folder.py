@@ -1,0 +1,97 @@
+"""Where a dataset's folder keeps its manifests and its list of rejections, and how they are found."""
+
+import json
+import re
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+from lhotse_ext.errors import ConfigError, DataError, Rejection
+from lhotse_ext.files import write_jsonl
+from lhotse_ext.store.manifests import is_shar, manifest_kind
+from lhotse_ext.store.parts import part_name
+
+#: How Lhotse's recipes name their manifests: ``[corpus_]cuts[_part].jsonl.gz``.
+MANIFEST_NAME = re.compile(
+    r"(?:(?P<corpus>.*?)[_-])??(?P<kind>cuts|recordings|supervisions)(?:[_-](?P<part>.+?))?\.jsonl?(?:\.gz)?"
+)
+
+
+def manifest_path(output_dir: Path, part: str) -> Path:
+    """Where a part of a corpus is written."""
+    return output_dir / f"{part_name('cuts', part)}.jsonl.gz"
+
+
+def refuse_other_manifests(output_dir: Path, parts: Iterable[str]) -> None:
+    """A folder's manifests are read as one corpus, so none may be left over from another."""
+    present = {*output_dir.glob("cuts.jsonl.gz"), *output_dir.glob("cuts_*.jsonl.gz")}
+    if others := sorted(present - {manifest_path(output_dir, part) for part in parts}):
+        raise ConfigError(
+            f"{output_dir} holds {', '.join(other.name for other in others)}, which this corpus would not "
+            "replace, so old and new cuts would be mixed. Remove them, or choose another output folder."
+        )
+
+
+def cut_manifests(folder: Path) -> dict[str, Path]:
+    """The cut manifests in ``folder`` by part, with training data first. The result is empty if there are none.
+
+    :raises DataError: two manifests claim the same part.
+    """
+    found: dict[str, Path] = {}
+    for path in sorted(folder.iterdir()):
+        name = MANIFEST_NAME.fullmatch(path.name)
+        if not name or name["kind"] != "cuts" or path.name.startswith(".") or not path.is_file():
+            continue
+        # A file with a name that we write counts even if it is empty or damaged, so that it is reported.
+        has_our_name = not name["corpus"] and path.name.endswith((".jsonl.gz", ".jsonl"))
+        if not has_our_name and manifest_kind(path) != "cuts":
+            continue
+        part = "" if name["part"] in (None, "all") else name["part"]
+        if part in found:
+            what = f"its {part} part" if part else "the corpus"
+            raise DataError(f"{folder}: {what} could be any of {found[part].name}, {path.name}. Give the one to read.")
+        found[part] = path
+    return {part: found[part] for part in sorted(found, key=lambda part: (not part.startswith("train"), part))}
+
+
+def find_parts(path: Path) -> dict[str, Path]:
+    """The parts of the stored dataset at ``path``. Every command finds them here.
+
+    :param path: a folder of cut manifests, one manifest, or a Shar folder. The last two are the single part ``""``.
+    :raises ConfigError: there is no dataset at ``path``.
+    :raises DataError: its extraction has not finished, or two manifests claim the same part.
+    """
+    if not path.exists():
+        raise ConfigError(f"{path} does not exist. Give a cut manifest, or a folder that holds some.")
+    if not path.is_dir() or is_shar(each.name for each in path.iterdir()):
+        return {"": path}
+    if parts := cut_manifests(path):
+        return parts
+    if (path / "job.json").exists():
+        raise DataError(f"The extraction in {path} has not finished. Run the same command again to go on.")
+    raise ConfigError(
+        f"{path} has no cuts.jsonl.gz or cuts_<part>.jsonl.gz. Give a cut manifest, or a folder that "
+        "`lhotse-ext prepare` or `lhotse-ext extract` wrote."
+    )
+
+
+def rejections_path(folder: Path) -> Path:
+    """The file that lists what was left out of the dataset in ``folder``."""
+    return folder / "rejected.jsonl"
+
+
+def write_rejections(folder: Path, rejected: Iterable[Rejection]) -> None:
+    """Replace the folder's list of what was left out."""
+    write_jsonl(rejections_path(folder), (each.to_dict() for each in rejected))
+
+
+def read_rejections(folder: Path) -> Iterator[Rejection]:
+    """What was left out of the dataset in ``folder``. A damaged line is itself given as a rejection."""
+    path = rejections_path(folder)
+    if not path.is_file():
+        return
+    with path.open("rb") as lines:
+        for number, line in enumerate(lines, start=1):
+            try:
+                yield Rejection(**json.loads(line))
+            except (TypeError, ValueError):
+                yield Rejection(f"line {number}", f"this line of {path.name} is unreadable")
