@@ -2,15 +2,20 @@
 
 import errno
 import gzip
+import hashlib
 import json
 import os
+import re
+import socket
+import time
 import uuid
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from functools import cache, lru_cache
 from pathlib import Path
 from typing import Any
 
-from lhotse_ext.errors import DataError
+from lhotse_ext.errors import ConfigError, DataError
 
 #: The remedy for each error number that means that a place cannot be written to.
 UNWRITABLE: dict[int | None, str] = {
@@ -21,9 +26,23 @@ UNWRITABLE: dict[int | None, str] = {
     **dict.fromkeys((errno.EEXIST, errno.ENOTDIR), "Choose a folder, not a file"),
 }
 
+# ``Path`` folds the two slashes of a URL into one. A scheme of one letter is a Windows drive.
+_URL = re.compile(r"([A-Za-z][A-Za-z0-9+.-]+):[/\\]+(.*)", re.DOTALL)
+# A scratch file names the machine and the process that write it. Those of earlier releases name neither.
+_SCRATCH_NAME = re.compile(r"\.(?:(?P<machine>[0-9a-f]{8})-(?P<process>\d{1,9})-)?[0-9a-f]{32}\.partial")
+_ABANDONED_SECONDS = 24 * 3600
+
 
 def user_path(path: str | os.PathLike[str]) -> Path:
-    """A path as a user gave it, with ``~`` for the home folder."""
+    """A path as a user gave it, with ``~`` for the home folder.
+
+    :raises ConfigError: it is a URL, which would otherwise become a local folder named ``s3:``.
+    """
+    if url := _URL.fullmatch(os.fspath(path)):
+        raise ConfigError(
+            f"{url[1]}://{url[2]} is a URL, but a local path is needed here. Mount the storage as a folder, or "
+            "work in a local folder and copy it."
+        )
     return Path(os.path.expanduser(path))  # noqa: PTH111 (pathlib's raises on a file named ``~old``)
 
 
@@ -41,7 +60,8 @@ def sync(path: Path) -> None:
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
     """Yield a scratch path to write to. It becomes ``path`` only if the block ends without an error."""
-    scratch = path.with_name(f".{uuid.uuid4().hex}.partial")
+    _remove_leftovers_once(path.parent)
+    scratch = path.with_name(f".{_machine()}-{os.getpid()}-{uuid.uuid4().hex}.partial")
     try:
         yield scratch
         sync(scratch)
@@ -51,11 +71,48 @@ def replacing(path: Path) -> Iterator[Path]:
         scratch.unlink(missing_ok=True)
 
 
+def remove_leftovers(folder: Path) -> None:
+    """Delete the scratch files that killed processes left in ``folder``, and none that is still being written.
+
+    Whether a process lives can be known only on its own machine, so the files of other machines stay for a day.
+    """
+    for path in folder.glob(".*.partial"):
+        if not (name := _SCRATCH_NAME.fullmatch(path.name)):
+            continue
+        # Its writer may just have finished it, or it may belong to a user whose files we cannot delete.
+        with suppress(FileNotFoundError, PermissionError):
+            writer_has_ended = name["machine"] == _machine() and _has_ended(int(name["process"]))
+            if writer_has_ended or time.time() - path.stat().st_mtime > _ABANDONED_SECONDS:
+                path.unlink()
+
+
+# Listing a folder before each of its many files is written would take quadratic time.
+_remove_leftovers_once = lru_cache(1024)(remove_leftovers)
+
+
+@cache
+def _machine() -> str:
+    """A name for the processes that know each other's numbers: those of one host, or of one container on it."""
+    namespace = os.path.realpath("/proc/self/ns/pid").rpartition("/")[2]
+    return hashlib.sha256(os.fsencode(f"{socket.gethostname()} {namespace}")).hexdigest()[:8]
+
+
+def _has_ended(process: int) -> bool:
+    if os.name == "nt":  # There, the signal below would interrupt the process.
+        return False
+    try:
+        os.kill(process, 0)
+    except ProcessLookupError:
+        return True
+    return False
+
+
 @contextmanager
 def writing_in(folder: Path) -> Iterator[None]:
-    """Create ``folder``, and turn an :class:`OSError` in the block into :func:`cannot_write`."""
+    """Create ``folder``, clear away killed runs' scratch files, and explain an :class:`OSError` in the block."""
     try:
         folder.mkdir(parents=True, exist_ok=True)
+        remove_leftovers(folder)
         yield
     except OSError as error:
         raise cannot_write(folder, error) from error
