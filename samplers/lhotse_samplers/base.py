@@ -9,12 +9,12 @@ from dataclasses import replace
 from typing import Any, TypeVar
 
 from lhotse.cut import Cut
-from lhotse.dataset.dataloading import get_rank, get_world_size
 from lhotse.dataset.sampling.base import CutSampler
 
 from lhotse_samplers.budget import Budget, whole_number
 from lhotse_samplers.indexed import IndexedSource
 from lhotse_samplers.plan import Settings
+from lhotse_samplers.ranks import find_rank
 from lhotse_samplers.reader import Batch, Progress, Reader
 from lhotse_samplers.source import Cuts, open_source
 from lhotse_samplers.state import Fingerprint, Position, check_data, overridden, read_state, write_state
@@ -38,10 +38,8 @@ class PlannedSampler(CutSampler):
         world_size: int | None,
         rank: int | None,
     ) -> None:
-        world_size = whole_number("world_size", get_world_size() if world_size is None else world_size, least=1)
-        rank = whole_number("rank", get_rank() if rank is None else rank, least=0)
-        if rank >= world_size:
-            raise ValueError(f"rank must be below world_size, got {rank} and {world_size}. Pass both or neither.")
+        found = find_rank(rank, world_size)
+        rank, world_size = found.rank, found.world_size
         super().__init__(bool(shuffle), bool(drop_last), world_size, rank, whole_number("seed", seed))
         self._budget = Budget.from_options(limits, len(sides))
         self._group_by_length = bool(shuffle if group_by_length is None else group_by_length)
