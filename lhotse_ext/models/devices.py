@@ -1,8 +1,13 @@
 """Choosing a device, and running batches on it in a known precision."""
 
+import logging
+import os
+import re
 import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from functools import cache
+from pathlib import Path
 from typing import Any, TypeVar
 
 import torch
@@ -12,12 +17,22 @@ from lhotse_ext.errors import ConfigError
 _Result = TypeVar("_Result")
 # From torch 2.9. Reading the older flags can raise once the newer ones were set.
 _HAS_FP32_PRECISION = hasattr(torch.backends.cudnn, "conv")
+# How torch's allocators, cuBLAS, cuDNN and cuFFT say that they have no memory left.
+_NO_MEMORY = re.compile(r"out of memory|can't allocate memory|_ALLOC(ATION)?_FAILED")
+
+_log = logging.getLogger(__name__)
 
 
 def choose_device(name: str) -> torch.device:
-    """The device called ``name``. ``"auto"`` is the current CUDA device if there is one, else the CPU."""
-    if name == "auto":
-        name = "cuda" if torch.cuda.is_available() else "cpu"
+    """The device called ``name``.
+
+    ``"auto"`` is the current CUDA device if there is one, else the CPU. It warns if it has to pass over a GPU.
+    """
+    if name == "auto" and torch.cuda.is_available():
+        name = "cuda"
+    elif name == "auto":
+        _warn_of_unusable_gpu()
+        name = "cpu"
     try:
         device = torch.device(name)
     except RuntimeError as error:
@@ -33,6 +48,36 @@ def choose_device(name: str) -> torch.device:
     if device == torch.device("cuda"):  # The current device differs between threads, so pin it down.
         return torch.device("cuda", torch.cuda.current_device())
     return device
+
+
+@cache
+def _warn_of_unusable_gpu() -> None:
+    """Say once why the CPU is used on a machine with a GPU, unless the user has hidden the GPU on purpose."""
+    if os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1"):
+        return
+    # The count comes from the driver's management library, which answers even where CUDA does not start.
+    if not torch.cuda.device_count() and not any(Path("/dev").glob("nvidia[0-9]*")):
+        return
+    if torch.version.cuda is None:
+        remedy = "This torch was built without CUDA; install one that has it"
+    else:
+        remedy = f"Check with nvidia-smi that the driver works and supports CUDA {torch.version.cuda}"
+    _log.warning(
+        "This machine has an NVIDIA GPU that torch cannot use, so the models run on the CPU. %s. "
+        "Ask for the device cpu to go on without this warning.",
+        remedy,
+    )
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """Whether ``error`` says that a device ran out of memory, so that a smaller batch may succeed.
+
+    The type alone does not tell. TorchScript, in which SNAC's ``snake`` is written, raises every error again as a
+    plain ``RuntimeError``, and so do CUDA's libraries.
+    """
+    if isinstance(error, torch.cuda.OutOfMemoryError):
+        return True
+    return isinstance(error, RuntimeError) and _NO_MEMORY.search(str(error)) is not None
 
 
 @contextmanager
@@ -54,7 +99,10 @@ def in_precision(device: torch.device, precision: str) -> AbstractContextManager
 
 
 class _FullMantissa:
-    """The settings belong to the process, so the first thread in changes them and the last one out restores them."""
+    """Switches TensorFloat-32 off while any thread is inside.
+
+    The settings belong to the process, so the first thread in changes them and the last one out restores them.
+    """
 
     def __init__(self, backends: Sequence[Any]) -> None:
         self._backends = backends
@@ -88,24 +136,32 @@ class _FullMantissa:
 
 
 def _backends(kind: str) -> list[Any]:
-    """Those that hold a setting for a kind of device."""
+    """The parts of ``torch.backends`` that can lower the precision of products, convolutions or LSTMs on a device."""
     backends: Any = torch.backends
+    if not _HAS_FP32_PRECISION:
+        return [backends.cuda.matmul, backends.cudnn] if kind == "cuda" else []
     if kind == "cuda":
-        return [backends.cuda.matmul, backends.cudnn.conv if _HAS_FP32_PRECISION else backends.cudnn]
-    return [backends.mkldnn.matmul, backends.mkldnn.conv] if _HAS_FP32_PRECISION else []
+        return [backends.cuda.matmul, backends.cudnn.conv, backends.cudnn.rnn]
+    return [backends.mkldnn.matmul, backends.mkldnn.conv, backends.mkldnn.rnn]
 
 
 _full_mantissa = {kind: _FullMantissa(_backends(kind)) for kind in ("cpu", "cuda")}
 
 
-def in_batches(lengths: Sequence[int], limit: int, run: Callable[[list[int]], Iterable[_Result]]) -> list[_Result]:
+def in_batches(
+    lengths: Sequence[int],
+    limit: int,
+    run: Callable[[list[int]], Iterable[_Result]],
+    keep_limit: Callable[[int], None] | None = None,
+) -> list[_Result]:
     """Each item's result, from calls of ``run`` on the indices of items of similar length.
 
     A call's results are read only after the next call. If ``run`` just queues the work and waits for it lazily, a
-    GPU so has the next batch to compute while the host collects the last.
+    GPU then has the next batch to compute while the host collects the last.
 
-    :param limit: bounds a batch's count times its longest, unless it holds one item. It is halved whenever the
-        device runs out of memory.
+    :param limit: the most that a batch's count times its longest length may be, unless it holds one item. When the
+        device runs out of memory, the limit becomes half of the batch that failed.
+    :param keep_limit: is told each lowered limit, so that the caller can start from it the next time.
     """
     waiting = sorted(range(len(lengths)), key=lambda i: -lengths[i])
     results: dict[int, _Result] = {}
@@ -114,10 +170,12 @@ def in_batches(lengths: Sequence[int], limit: int, run: Callable[[list[int]], It
         batch = waiting[: max(1, limit // lengths[waiting[0]])]
         try:
             started = zip(batch, run(batch), strict=True)
-        except torch.cuda.OutOfMemoryError:
-            if len(batch) == 1:
+        except RuntimeError as error:
+            if len(batch) == 1 or not is_out_of_memory(error):
                 raise
             limit = len(batch) // 2 * lengths[batch[0]]
+            if keep_limit is not None:
+                keep_limit(limit)
             continue
         results.update(unread)
         unread = started

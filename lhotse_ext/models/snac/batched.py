@@ -39,11 +39,16 @@ class BatchedEncoder:
         return encode_in_pieces(self._model, clips, self._piece_samples, self._encode_in_batches)
 
     def _encode_in_batches(self, pieces: list[np.ndarray]) -> list[Levels]:
-        lengths = [len(piece) for piece in pieces]
-        return in_batches(lengths, self._batch_samples, lambda batch: self._forward([pieces[i] for i in batch]))
+        def start(batch: list[int]) -> Iterator[Levels]:
+            return self._forward([pieces[i] for i in batch])
+
+        return in_batches([len(piece) for piece in pieces], self._batch_samples, start, self._lower_limit)
+
+    def _lower_limit(self, samples: int) -> None:
+        self._batch_samples = samples
 
     def _forward(self, pieces: list[np.ndarray]) -> Iterator[Levels]:
-        """The device starts at once; reading the result waits for it."""
+        """Queue one batch on the device. Reading the result waits for it."""
         model = self._model
         device = next(model.parameters()).device
         lengths = [padded_length(model, len(piece)) for piece in pieces]
