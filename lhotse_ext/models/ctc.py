@@ -1,13 +1,11 @@
 """A CTC speech model in transformers' format, such as wav2vec2: its alphabet, and its scores for each frame."""
 
-from typing import Any
-
 import numpy as np
 import torch
 
 from lhotse_ext.extras import require
-from lhotse_ext.files import user_path
 from lhotse_ext.models.devices import exact_inference
+from lhotse_ext.models.pretrained import load_pretrained
 from lhotse_ext.models.sources import ModelSource
 
 # Attention is quadratic, and the models were trained on short clips, so a long one is scored in stretches.
@@ -34,7 +32,7 @@ class CtcModel:
             if spelling.get("target_lang") not in vocabulary:
                 raise source.error("it has several alphabets, and tokenizer_config.json names no target_lang")
             vocabulary, adapter = (vocabulary[spelling["target_lang"]], {"target_lang": spelling["target_lang"]})
-        model = _load(transformers, source, adapter)
+        model = load_pretrained(transformers.AutoModelForCTC, source, ["masked_spec_embed"], **adapter)
         if not hasattr(model.config, "conv_stride"):
             raise source.error("it does not read waveforms, as wav2vec2, HuBERT and WavLM do")
 
@@ -50,7 +48,7 @@ class CtcModel:
             if len(text) == 1 and label not in (self.blank, self.space)
         }
         self._normalize = audio.get("do_normalize", True)
-        self._model = model.float().eval().to(device)
+        self._model = model.to(device)
         self._device = device
 
     def log_probabilities(self, samples: np.ndarray) -> torch.Tensor:
@@ -69,19 +67,3 @@ class CtcModel:
                 logits = self._model(waveform[None, first * hop : (end + context + 1) * hop]).logits[0]
                 pieces.append(logits[start - first : end - first])
         return torch.cat(pieces).log_softmax(-1).cpu()
-
-
-def _load(transformers: Any, source: ModelSource, options: dict[str, str]) -> Any:
-    # transformers reports a weight that only training uses, and only reports a missing output layer.
-    verbosity = transformers.logging.get_verbosity()
-    transformers.logging.set_verbosity_error()
-    try:
-        name = str(user_path(source.name)) if source.name.startswith("~") else source.name
-        model, loading = transformers.AutoModelForCTC.from_pretrained(name, output_loading_info=True, **options)
-    except (OSError, ValueError, RuntimeError) as error:
-        raise source.error(str(error).partition("\n")[0].rstrip(".")) from error
-    finally:
-        transformers.logging.set_verbosity(verbosity)
-    if missing := sorted(key for key in loading["missing_keys"] if "masked_spec_embed" not in key):
-        raise source.error(f"it lacks the weights {missing[0]}, so it was not fine-tuned for CTC")
-    return model

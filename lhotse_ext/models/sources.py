@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import logging
 import pickle
 import re
 from collections.abc import Callable, Iterable
@@ -9,12 +10,15 @@ from pathlib import Path
 from typing import Any
 
 import huggingface_hub
+import huggingface_hub.constants
 import safetensors
 import torch
 from huggingface_hub.errors import EntryNotFoundError, HfHubHTTPError, LocalEntryNotFoundError
 
 from lhotse_ext.errors import ConfigError
 from lhotse_ext.files import user_path
+
+_log = logging.getLogger(__name__)
 
 
 class ModelUnavailableError(ConfigError):
@@ -37,9 +41,22 @@ class ModelSource:
         if self._folder is None and not re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", name):
             raise self.error("there is no such path, and a hub name has the form owner/name")
 
+    @property
+    def location(self) -> str:
+        """The folder or hub name, as other libraries take it."""
+        return self.name if self._folder is None else str(self._folder)
+
     def error(self, cause: str, kind: type[ConfigError] = ConfigError) -> ConfigError:
         """An error that names the model, the cause and the remedy."""
         return kind(f"Cannot load the model {self.name!r}: {cause}. {self.remedy}")
+
+    def lacks(self, what: str) -> ConfigError:
+        """The error for a file that is needed, but that :meth:`find` did not find."""
+        if self._folder is not None:
+            return self.error(f"it has no {what}")
+        return self.error(
+            f"it has no {what} on the hub or, if that is out of reach, in the cache", ModelUnavailableError
+        )
 
     def find(self, filename: str) -> Path | None:
         """The local path of one of the model's files, downloaded if need be; None if it has no such file."""
@@ -50,8 +67,19 @@ class ModelSource:
         except (LocalEntryNotFoundError, HfHubHTTPError, EntryNotFoundError) as error:
             if isinstance(error, EntryNotFoundError) and not isinstance(error, LocalEntryNotFoundError):
                 return None
+            if isinstance(error, LocalEntryNotFoundError) and self._is_cached():
+                # Without the hub, nothing tells a file that the model lacks from one that was never downloaded.
+                # Missing weights end in an error, but missing settings would silently give way to defaults.
+                if filename.endswith("_config.json"):
+                    _log.warning("The hub is out of reach, so %r goes without %s.", self.name, filename)
+                return None
             cause = f"there is no such folder, and the hub did not give {filename} ({_gist(error)})"
             raise self.error(cause, ModelUnavailableError) from error
+
+    def _is_cached(self) -> bool:
+        """Whether the hub's cache holds any file of this model."""
+        folder = Path(huggingface_hub.constants.HF_HUB_CACHE) / f"models--{self.name.replace('/', '--')}"
+        return any(folder.glob("snapshots/*/*"))
 
     def json(self, filename: str) -> dict[str, Any] | None:
         """The content of a JSON file of the model; None if it has no such file."""
@@ -65,7 +93,7 @@ class ModelSource:
         """The content of ``config.json``."""
         config = self.json("config.json")
         if config is None:
-            raise self.error("it has no config.json", ConfigError if self._folder else ModelUnavailableError)
+            raise self.lacks("config.json")
         return config
 
     def tensors(self, filenames: Iterable[str], wanted: Callable[[str], bool]) -> dict[str, torch.Tensor]:
@@ -78,10 +106,10 @@ class ModelSource:
                 tensors = {}
                 for shard in sorted({file for key, file in index["weight_map"].items() if wanted(key)}):
                     if (path := self.find(shard)) is None:
-                        raise self.error(f"its shard {shard} is missing")
+                        raise self.lacks(f"shard {shard}")
                     tensors.update(read_tensors(path, wanted))
                 return tensors
-        raise self.error(f"it has no {' or '.join(filenames)}")
+        raise self.lacks(" or ".join(filenames))
 
 
 def read_tensors(path: Path, wanted: Callable[[str], bool]) -> dict[str, torch.Tensor]:

@@ -25,12 +25,12 @@ def load_tokenizer(name: str) -> LoadedTokenizer:
     source = ModelSource(str(path.parent) if path.is_file() else name, _REMEDY)
     file = path if path.is_file() else source.find("tokenizer.json")
     if file is None and source.find("vocab.json") is None:
-        raise source.error("it has neither tokenizer.json nor vocab.json")
+        raise source.lacks("tokenizer.json or vocab.json")
     if file is None:
         transformers = require("transformers", "train", f"Reading {name!r}, which has no tokenizer.json,")
     try:
         if file is None:
-            converted = transformers.AutoTokenizer.from_pretrained(name)
+            converted = transformers.AutoTokenizer.from_pretrained(source.location)
             tokenizer, end = converted.backend_tokenizer, converted.eos_token
         else:
             tokenizer = Tokenizer.from_file(str(file))

@@ -7,11 +7,15 @@ from pathlib import Path
 import pytest
 import torch
 from huggingface_hub.errors import LocalEntryNotFoundError
+from tokenizers import Tokenizer
+from tokenizers.models import WordLevel
 
-from lhotse_ext import ConfigError
+from lhotse_ext import ConfigError, WhisperExtractor, WhisperExtractorConfig
 from lhotse_ext.models.snac.codec import SnacCodec
 from lhotse_ext.models.sources import ModelUnavailableError
+from lhotse_ext.models.tokenizer_files import load_tokenizer
 from lhotse_ext.models.whisper.checkpoint import load_encoder
+from tests.support import write_whisper
 
 CPU = torch.device("cpu")
 
@@ -79,3 +83,38 @@ def test_loading_leaves_the_random_stream_alone(snac_checkpoint, whisper_checkpo
     folder, before = snac_checkpoint(), torch.get_rng_state()
     SnacCodec(str(folder), CPU), load_encoder(str(whisper_checkpoint))
     assert torch.equal(before, torch.get_rng_state())
+
+
+@pytest.fixture
+def offline_cache(tmp_path, monkeypatch):
+    """Makes the hub unreachable, and gives the folder of the cached model ``owner/name``."""
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path))
+    repository, commit = tmp_path / "models--owner--name", "0" * 40
+    (repository / "refs").mkdir(parents=True)
+    (repository / "refs/main").write_text(commit)
+    (repository / "snapshots" / commit).mkdir(parents=True)
+    return repository / "snapshots" / commit
+
+
+@pytest.mark.parametrize("form", ["sharded", "bin"])
+def test_a_cached_model_loads_offline(offline_cache, whisper, form):
+    model = write_whisper(offline_cache, max_shard_size="100KB")
+    if form == "bin":
+        for path in offline_cache.glob("model*"):
+            path.unlink()
+        torch.save(model.state_dict(), offline_cache / "pytorch_model.bin")
+    cached = WhisperExtractor(WhisperExtractorConfig("owner/name", device="cpu", backend="torch"))
+    assert cached.provenance()["weights"] == whisper.provenance()["weights"]
+
+
+def test_a_cached_tokenizer_without_its_config_loads_offline(offline_cache, caplog):
+    Tokenizer(WordLevel({"a": 0, "<|endoftext|>": 1}, "a")).save(str(offline_cache / "tokenizer.json"))
+    assert load_tokenizer("owner/name").end == 1
+    assert "goes without tokenizer_config.json" in caplog.text
+
+
+def test_weights_that_were_never_downloaded_are_named_offline(offline_cache, whisper_checkpoint):
+    shutil.copy(whisper_checkpoint / "config.json", offline_cache)
+    with pytest.raises(ModelUnavailableError, match=r"no model\.safetensors.* in the cache"):
+        load_encoder("owner/name")
