@@ -20,6 +20,11 @@ from lhotse_ext.exchange.speech_to_speech_export import export_speech_to_speech
 from lhotse_ext.exchange.speech_to_speech_import import import_speech_to_speech
 from lhotse_ext.extraction import extract, relocate
 from lhotse_ext.extractors import (
+    MimiExtractor,
+    MimiExtractorConfig,
+    ModelConfig,
+    ModelExtractor,
+    OutputSpec,
     S3Extractor,
     S3ExtractorConfig,
     SnacExtractor,
@@ -41,7 +46,12 @@ __all__ = [
     "DataError",
     "Finding",
     "LfrAsrDataset",
+    "MimiExtractor",
+    "MimiExtractorConfig",
+    "ModelConfig",
+    "ModelExtractor",
     "OrpheusDataset",
+    "OutputSpec",
     "Report",
     "S3Extractor",
     "S3ExtractorConfig",

@@ -2,7 +2,14 @@ from functools import cache
 
 import pytest
 
-from lhotse_ext import SnacExtractor, SnacExtractorConfig, WhisperExtractor, WhisperExtractorConfig
+from lhotse_ext import (
+    MimiExtractor,
+    MimiExtractorConfig,
+    SnacExtractor,
+    SnacExtractorConfig,
+    WhisperExtractor,
+    WhisperExtractorConfig,
+)
 from tests.support import speech, write_cuts, write_whisper
 
 
@@ -44,6 +51,12 @@ def snac(snac_checkpoint):
 @pytest.fixture(scope="session")
 def whisper(whisper_checkpoint):
     return WhisperExtractor(WhisperExtractorConfig(whisper_checkpoint, device="cpu"))
+
+
+@pytest.fixture(scope="session")
+def mimi():
+    """The trained model, from the hub."""
+    return MimiExtractor(MimiExtractorConfig(device="cpu"))
 
 
 @pytest.fixture(scope="session")

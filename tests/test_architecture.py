@@ -16,8 +16,8 @@ LAYERS = [
     "audio text",
     "store",
     "corpora models",
-    "extractors alignment datasets analysis",
-    "extraction exchange training",
+    "extractors alignment datasets",
+    "analysis extraction exchange training",
     "cli __init__",
     "__main__",
 ]

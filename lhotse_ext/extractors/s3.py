@@ -7,7 +7,9 @@ import numpy as np
 from lhotse.features.base import register_extractor
 
 from lhotse_ext.errors import ConfigError
-from lhotse_ext.extractors.base import ModelConfig, ModelExtractor
+from lhotse_ext.extractors.base import ModelExtractor
+from lhotse_ext.extractors.output import OutputSpec
+from lhotse_ext.extractors.settings import ModelConfig
 
 
 @dataclass
@@ -39,26 +41,32 @@ class S3Extractor(ModelExtractor):
     config_type = S3ExtractorConfig
 
     def feature_dim(self, sampling_rate: int) -> int:
-        return 1
+        return 1  # The same for every model, so asking loads no weights.
 
-    def _load(self) -> Any:
+    def load_model(self) -> Any:
         from lhotse_ext.models.s3 import S3Tokenizer
 
         return S3Tokenizer(self.config.model, self.device)
 
-    def _settings(self) -> dict[str, Any]:
-        settings = {"codebook_size": self._model.codebook_size, "untrained": self._model.untrained}
-        if self.config.prompt_duration is None:
-            return settings
-        return {**settings, "frame_shift": None, "prompt_duration": self.config.prompt_duration}
+    def describe_output(self) -> OutputSpec:
+        tokenizer = self.model
+        return OutputSpec(
+            sampling_rate=tokenizer.sampling_rate,
+            frame_length=tokenizer.frame_length,
+            dimension=1,
+            codebook_size=tokenizer.codebook_size,
+            has_frames=self.config.prompt_duration is None,  # A prompt has one length, whatever the clip's.
+            weights=tokenizer.weights,
+        )
 
-    def _encode(self, clips: list[np.ndarray], stored: bool) -> list[np.ndarray]:
+    def encode_clips(self, clips: list[np.ndarray]) -> list[np.ndarray]:
         if self.config.prompt_duration is not None:
             length = int(self.config.prompt_duration * self.sampling_rate)
             clips = [np.pad(clip[:length], (0, max(0, length - len(clip)))) for clip in clips]
-        return self._model.encode(clips)
+        return self.model.encode(clips)
 
-    def _extract(self, *arguments: Any, **options: Any) -> list[np.ndarray]:
+    def _settings(self) -> dict[str, Any]:
+        settings = {"untrained": self.model.untrained}
         if self.config.prompt_duration is not None:
-            raise ConfigError("A prompt does not span its cut. Use encode(), or store it with lhotse_ext.extract().")
-        return super()._extract(*arguments, **options)
+            settings["prompt_duration"] = self.config.prompt_duration
+        return settings

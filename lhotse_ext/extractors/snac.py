@@ -5,11 +5,10 @@ from typing import Any
 
 import numpy as np
 from lhotse.features.base import register_extractor
-from lhotse.utils import compute_num_samples
 
-from lhotse_ext.audio.reading import resample
-from lhotse_ext.errors import DataError
-from lhotse_ext.extractors.base import ModelConfig, ModelExtractor, Precision, check_choice
+from lhotse_ext.extractors.base import ModelExtractor
+from lhotse_ext.extractors.output import OutputSpec
+from lhotse_ext.extractors.settings import ModelConfig, Precision, check_choice, recorded_precision
 
 
 @dataclass
@@ -32,35 +31,33 @@ class SnacExtractorConfig(ModelConfig):
 class SnacExtractor(ModelExtractor):
     """Raw SNAC codes, int16 ``(frames, slots)``, with a frame's levels in depth-first order.
 
-    The 24 kHz model has 7 slots and 11.72 frames a second; the 32 and 44.1 kHz models have 15 slots.
+    The 24 kHz model has 7 slots and 11.72 frames a second; the 32 and 44.1 kHz models have 15 slots. The decoder
+    adds random noise, so the same codes never give quite the same audio.
     """
 
     name = "snac"
     config_type = SnacExtractorConfig
 
-    def feature_dim(self, sampling_rate: int) -> int:
-        return self._model.slots
-
-    def decode(self, codes: Any, duration: float | None = None, sampling_rate: int | None = None) -> np.ndarray:
-        """Float32 ``(samples,)`` audio for ``(frames, slots)`` codes. The decoder adds random noise.
-
-        :param duration: the clip's true length in seconds, such as ``cut.duration``. Without it the audio
-            includes the padding up to a whole frame.
-        :param sampling_rate: the rate of the result; by default the model's, :attr:`sampling_rate`.
-        """
-        audio = self._model.decode(np.asarray(codes.cpu() if hasattr(codes, "cpu") else codes))
-        available = len(audio) / self.sampling_rate
-        # A truncated cut holds the nearest number of frames, which can be part of a frame short.
-        if duration is not None and not 0 < duration < available + self.frame_shift:
-            raise DataError(f"{len(codes)} frames hold {available:.3f} s, so they cannot give {duration} s.")
-        sampling_rate = sampling_rate or self.sampling_rate
-        audio = resample(audio, self.sampling_rate, sampling_rate)
-        return audio if duration is None else audio[: compute_num_samples(duration, sampling_rate)]
-
-    def _load(self) -> Any:
+    def load_model(self) -> Any:
         from lhotse_ext.models.snac.codec import SnacCodec
 
         return SnacCodec(self.config.model, self.device, self.config.precision)
 
+    def describe_output(self) -> OutputSpec:
+        codec = self.model
+        return OutputSpec(
+            sampling_rate=codec.sampling_rate,
+            frame_length=codec.frame_length,
+            dimension=codec.slots,
+            codebook_size=codec.model.codebook_size,
+            weights=codec.weights,
+        )
+
+    def encode_clips(self, clips: list[np.ndarray]) -> list[np.ndarray]:
+        return self.model.encode(clips)
+
+    def decode_codes(self, codes: np.ndarray) -> np.ndarray:
+        return self.model.decode(codes)
+
     def _settings(self) -> dict[str, Any]:
-        return {"codebook_size": self._model.model.codebook_size, "untrained": self._model.untrained}
+        return {"untrained": self.model.untrained, **recorded_precision(self.config.precision)}

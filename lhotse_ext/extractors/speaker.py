@@ -1,12 +1,14 @@
 """Speaker embeddings as an extractor."""
 
 from dataclasses import dataclass
-from typing import Any, NoReturn
+from typing import Any
 
+import numpy as np
 from lhotse.features.base import register_extractor
 
-from lhotse_ext.errors import ConfigError
-from lhotse_ext.extractors.base import ModelConfig, ModelExtractor
+from lhotse_ext.extractors.base import ModelExtractor
+from lhotse_ext.extractors.output import OutputSpec
+from lhotse_ext.extractors.settings import ModelConfig
 
 
 @dataclass
@@ -27,19 +29,23 @@ class SpeakerExtractor(ModelExtractor):
     name = "speaker"
     config_type = SpeakerExtractorConfig
 
-    def feature_dim(self, sampling_rate: int) -> int:
-        return self._model.width
-
-    def _load(self) -> Any:
+    def load_model(self) -> Any:
         from lhotse_ext.models.speaker import SpeakerEncoder
 
         return SpeakerEncoder(self.config.model, self.device)
 
-    def _settings(self) -> dict[str, Any]:
-        return {"frame_shift": None, "untrained": self._model.untrained}
-
-    def _extract(self, *arguments: Any, **options: Any) -> NoReturn:
-        raise ConfigError(
-            "A speaker embedding has no frames, so it cannot be a cut's features. "
-            "Use encode(), or store it with lhotse_ext.extract()."
+    def describe_output(self) -> OutputSpec:
+        encoder = self.model
+        return OutputSpec(
+            sampling_rate=encoder.sampling_rate,
+            frame_length=encoder.frame_length,
+            dimension=encoder.width,
+            has_frames=False,
+            weights=encoder.weights,
         )
+
+    def encode_clips(self, clips: list[np.ndarray]) -> list[np.ndarray]:
+        return self.model.encode(clips)
+
+    def _settings(self) -> dict[str, Any]:
+        return {"untrained": self.model.untrained}

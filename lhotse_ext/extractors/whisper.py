@@ -7,7 +7,9 @@ import numpy as np
 from lhotse.features.base import register_extractor
 
 from lhotse_ext.errors import ConfigError
-from lhotse_ext.extractors.base import ModelConfig, ModelExtractor, Precision, check_choice
+from lhotse_ext.extractors.base import ModelExtractor
+from lhotse_ext.extractors.output import OutputSpec
+from lhotse_ext.extractors.settings import ModelConfig, Precision, check_choice, recorded_precision
 
 _Stored = Literal["float16", "float32"]
 _Window = Literal["full", "fit"]
@@ -57,17 +59,28 @@ class WhisperExtractor(ModelExtractor):
     def frame_shift(self) -> float:
         return 0.02  # The same for every size, so asking loads no weights.
 
-    def feature_dim(self, sampling_rate: int) -> int:
-        return self._model.width
-
-    def _load(self) -> Any:
+    def load_model(self) -> Any:
         from lhotse_ext.models.whisper.encoder import WhisperEncoder
 
         config, fit = self.config, self.config.window == "fit"
         return WhisperEncoder(config.model, self.device, config.layer, fit, config.precision, config.backend)
 
-    def _settings(self) -> dict[str, Any]:
-        return {"layer": self._model.layer, "dtype": self.config.dtype, "window": self.config.window}
+    def describe_output(self) -> OutputSpec:
+        encoder = self.model
+        return OutputSpec(
+            sampling_rate=encoder.sampling_rate,
+            frame_length=encoder.frame_length,
+            dimension=encoder.width,
+            weights=encoder.weights,
+        )
+
+    def encode_clips(self, clips: list[np.ndarray]) -> list[np.ndarray]:
+        return self.model.encode(clips, "float32")
 
     def _encode(self, clips: list[np.ndarray], stored: bool) -> list[np.ndarray]:
-        return self._model.encode(clips, self.config.dtype if stored else "float32")
+        # The encoder lowers the data type itself, which halves what a GPU has to send back.
+        return self.model.encode(clips, self.config.dtype) if stored else self.encode_clips(clips)
+
+    def _settings(self) -> dict[str, Any]:
+        settings = {"layer": self.model.layer, "dtype": self.config.dtype, "window": self.config.window}
+        return settings | recorded_precision(self.config.precision)

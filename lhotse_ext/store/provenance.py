@@ -51,6 +51,11 @@ class Provenance:
         return self.entries.get("model")
 
     @property
+    def config(self) -> dict[str, Any]:
+        """The extractor's own settings, without ``model`` and ``device``."""
+        return dict(self.entries.get("config") or {})
+
+    @property
     def weights(self) -> str | None:
         """A hash of the model's weights."""
         return self.entries.get("weights")
@@ -95,10 +100,10 @@ class Provenance:
     def differences(self, new: "Provenance") -> str:
         """Say what would make ``new`` give other arrays than this one. The text is empty if nothing would."""
         # Only a lowered precision is recorded.
-        before, after = ({"precision": "float32"} | each._decisive() for each in (self, new))
+        before, after = ({"precision": "float32"} | each._decisive() | each.config for each in (self, new))
         changes = []
         for key in before | after:
-            if before.get(key) == after.get(key):
+            if key == "config" or before.get(key) == after.get(key):
                 continue
             if key == "weights":
                 changes.append(

@@ -33,7 +33,7 @@ def extractor(request, extractors):
 def test_yaml_round_trip_loads_no_weights(tmp_path, original):
     original.to_yaml(tmp_path / "extractor.yaml")
     loaded = FeatureExtractor.from_yaml(tmp_path / "extractor.yaml")
-    assert (type(loaded), loaded.config, loaded._loaded) == (type(original), original.config, None)
+    assert (type(loaded), loaded.config, loaded._loaded) == (type(original), original.config, {})
 
 
 def test_defaults():

@@ -61,7 +61,7 @@ def test_s3_tokens_cover_the_end_that_the_package_loses(s3, package):
 def test_padded_batches_as_on_a_gpu_give_the_same_tokens(s3, monkeypatch):
     clips = [speech(seconds, RATE, seconds) / seconds**4 for seconds in (0.53, 2.0, 1.31)]
     alone = s3.encode_batch(clips, RATE)
-    monkeypatch.setattr(s3._model, "batch_frames", 10_000)
+    monkeypatch.setattr(s3.model, "batch_frames", 10_000)
     assert [codes.tolist() for codes in s3.encode_batch(clips, RATE)] == [codes.tolist() for codes in alone]
 
 
@@ -83,7 +83,7 @@ def test_a_speaker_embedding_is_the_mean_over_windows(speaker, frames, starts):
     clip = np.random.default_rng(0).normal(size=160 * (frames - 1)).astype(np.float32)  # With nothing to trim.
     mel = torch.nn.functional.pad(mel_power(clip, 40).T, (0, 0, 0, 160))
     with torch.no_grad():
-        total = speaker._model._network(torch.stack([mel[start : start + 160] for start in starts])).sum(0)
+        total = speaker.model._network(torch.stack([mel[start : start + 160] for start in starts])).sum(0)
     np.testing.assert_allclose(speaker.encode(clip, RATE), total / total.norm(), atol=1e-6, strict=True)
 
 
