@@ -13,13 +13,13 @@ from lhotse import CutSet
 from lhotse_ext.errors import ConfigError, Rejection
 from lhotse_ext.extraction.processes import claim_gpu, process_pool
 from lhotse_ext.extraction.progress import Summary
-from lhotse_ext.extraction.ranks import find_rank
 from lhotse_ext.extraction.run import run_job
 from lhotse_ext.extraction.runners import ExecutorRunner, LocalRunner, on_executor
 from lhotse_ext.extraction.signals import exit_on_sigterm
 from lhotse_ext.extractors import ModelExtractor
 from lhotse_ext.files import user_path
 from lhotse_ext.store.fields import check_name
+from lhotse_samplers.ranks import find_rank
 
 
 def extract(
@@ -91,7 +91,10 @@ def launch(
 ) -> Summary:
     """:func:`extract` for the commands: it takes the corpus's own rejected rows, and returns the summary."""
     _check_call(parts, extractors, batch_duration, num_jobs)
-    place = find_rank(rank, world_size)
+    try:
+        place = find_rank(rank, world_size)
+    except ValueError as error:
+        raise ConfigError(str(error)) from error
     uses_gpu = any(extractor.config.device != "cpu" for extractor in extractors.values())
     with exit_on_sigterm(), ExitStack() as stack:
         local = LocalRunner(extractors, batch_duration)

@@ -1,6 +1,5 @@
 """The last step of a job: the input's cuts, in their order, with their committed arrays attached."""
 
-import json
 import logging
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
@@ -18,7 +17,7 @@ from lhotse_ext.extraction.reading import needs_rendering
 from lhotse_ext.extraction.worker import Failures
 from lhotse_ext.files import write_jsonl
 from lhotse_ext.store import fields
-from lhotse_ext.store.folder import manifest_path
+from lhotse_ext.store.folder import manifest_path, read_rejections, rejections_path, write_rejections
 from lhotse_ext.store.job import Job
 from lhotse_ext.store.keys import audio_key, rendered_path
 from lhotse_ext.store.parts import partner_of
@@ -44,8 +43,8 @@ def write_manifests(
     """
     stored = {name: committed(job.shard_folder(name)) for name in job.fields}
     failed, usable = _failed_cuts(job, parts, wanted, stored, failures) if failures else ({}, True)
-    listing = job.folder / "rejected.jsonl"
-    rejected = [*earlier, *_left_out_of_the_input(job, parts, listing), *failed.values()]
+    listing = rejections_path(job.folder)
+    rejected = [*earlier, *_left_out_of_the_input(job, parts), *failed.values()]
     counts: Counter[str] = Counter()
     notices: Counter[str] = Counter()
 
@@ -55,7 +54,7 @@ def write_manifests(
                 counts[part] += 1
                 yield _finished(cut, job, wanted, stored, notices).to_dict()
 
-    write_jsonl(listing, (each.to_dict() for each in rejected))
+    write_rejections(job.folder, rejected)
     if not usable:
         raise DataError(f"No cut could be extracted. {describe_rejections(rejected, listing)}")
     for part in parts:
@@ -91,13 +90,13 @@ def _finished(cut: Cut, job: Job, wanted: Sequence[str], stored: _Stored, notice
     return cut
 
 
-def _left_out_of_the_input(job: Job, parts: Mapping[str, CutSet], listing: Path) -> list[Rejection]:
+def _left_out_of_the_input(job: Job, parts: Mapping[str, CutSet]) -> list[Rejection]:
     """If the input is this folder's own manifest, the cuts that it already lacks stay listed."""
     sources = {part: getattr(cuts.data, "path", None) for part, cuts in parts.items()}
     own = [path and Path(path).resolve() == manifest_path(job.folder, part) for part, path in sources.items()]
-    if not any(own) or not listing.exists():
+    if not any(own):
         return []
-    listed = [Rejection(**json.loads(line)) for line in listing.read_bytes().splitlines()]
+    listed = list(read_rejections(job.folder))
     present = {cut.id for cuts in parts.values() for cut in cuts} if listed else set()
     if absent := [each for each in listed if each.id not in present]:
         _log.warning(

@@ -3,62 +3,28 @@
 import hashlib
 import heapq
 import json
-import os
 import time
-from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 
-from lhotse_ext.errors import ConfigError
 from lhotse_ext.extraction.worker import Failures
 from lhotse_ext.files import replacing
 from lhotse_ext.store.job import Job
+from lhotse_samplers.ranks import Rank
 
 
-@dataclass(frozen=True)
-class Rank:
-    """This launch's place among all, and among those on its machine."""
-
-    rank: int = 0
-    world_size: int = 1
-    local_rank: int = 0
-
-    def __post_init__(self) -> None:
-        if not 0 <= self.rank < self.world_size:
-            raise ConfigError(f"Rank {self.rank} is not one of the {self.world_size} ranks; they count from 0.")
-
-    def owned(self, durations: np.ndarray) -> np.ndarray:
-        """A mask of this rank's rows. Longest first, each goes to the rank that has the least audio so far."""
-        if self.world_size == 1:
-            return np.ones(len(durations), bool)
-        mine = np.zeros(len(durations), bool)
-        loads = [(0.0, rank) for rank in range(self.world_size)]
-        for row in np.argsort(-durations, kind="stable"):
-            load, rank = loads[0]
-            heapq.heapreplace(loads, (load + float(durations[row]), rank))
-            mine[row] = rank == self.rank
-        return mine
-
-
-def find_rank(rank: int | None, world_size: int | None) -> Rank:
-    """The rank that was given, or else the one that torchrun or srun put in the environment."""
-    environment = os.environ
-    # A Slurm batch script sees the job's task count too, but is one process until it calls srun.
-    in_batch_script = "SLURM_JOB_ID" in environment and "SLURM_STEP_ID" not in environment
-    names = ["RANK", "WORLD_SIZE", "LOCAL_RANK"]
-    if "WORLD_SIZE" not in environment or "RANK" not in environment:
-        tasks = "SLURM_STEP_NUM_TASKS" if "SLURM_STEP_NUM_TASKS" in environment else "SLURM_NTASKS"
-        in_step = "SLURM_PROCID" in environment and not in_batch_script
-        names = ["SLURM_PROCID", tasks, "SLURM_LOCALID"] if in_step else []
-    try:
-        found = [int(environment.get(name, default)) for name, default in zip(names, "010", strict=False)]
-    except ValueError as error:
-        raise ConfigError(f"The environment variables {', '.join(names)} must be whole numbers: {error}.") from error
-    found_rank, found_size, local_rank = found or (0, 1, 0)
-    if world_size == 1 and rank is None:
-        rank = 0
-    return Rank(found_rank if rank is None else rank, found_size if world_size is None else world_size, local_rank)
+def share_of(rank: Rank, durations: np.ndarray) -> np.ndarray:
+    """A mask of this rank's rows. Longest first, each goes to the rank that has the least audio so far."""
+    if rank.world_size == 1:
+        return np.ones(len(durations), bool)
+    mine = np.zeros(len(durations), bool)
+    loads = [(0.0, each) for each in range(rank.world_size)]
+    for row in np.argsort(-durations, kind="stable"):
+        load, owner = loads[0]
+        heapq.heapreplace(loads, (load + float(durations[row]), owner))
+        mine[row] = owner == rank.rank
+    return mine
 
 
 class Reports:

@@ -14,7 +14,7 @@ from lhotse import CutSet
 from lhotse_ext.errors import DataError, Rejection
 from lhotse_ext.extraction.manifests import UnfinishedError, write_manifests
 from lhotse_ext.extraction.progress import Progress, Summary
-from lhotse_ext.extraction.ranks import Rank, Reports
+from lhotse_ext.extraction.ranks import Reports, share_of
 from lhotse_ext.extraction.reading import Item, needs_rendering
 from lhotse_ext.extraction.runners import ExecutorRunner, LocalRunner
 from lhotse_ext.extraction.worker import Failures
@@ -23,6 +23,7 @@ from lhotse_ext.store.job import Job, open_job
 from lhotse_ext.store.keys import audio_key, rendered_path
 from lhotse_ext.store.manifests import checked_cuts
 from lhotse_ext.store.shards import committed, shard_lists
+from lhotse_samplers.ranks import Rank
 
 _log = logging.getLogger(__name__)
 
@@ -51,7 +52,7 @@ def run_job(
         reports = Reports(job, summary.fields, durations, rank)
         reports.withdraw()
 
-        owned = rank.owned(durations)
+        owned = share_of(rank, durations)
         began = time.monotonic()
         with closing(Progress(float(durations[owned].sum()), show_progress and rank.rank == 0)) as progress:
             started: dict[str, float] = {}

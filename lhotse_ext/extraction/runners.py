@@ -15,7 +15,8 @@ from lhotse_ext.extraction.progress import Progress
 from lhotse_ext.extraction.reading import Item
 from lhotse_ext.extraction.worker import Failures, Worker
 from lhotse_ext.extractors import ModelExtractor
-from lhotse_ext.store.job import Job, Provenance, differences
+from lhotse_ext.store.job import Job
+from lhotse_ext.store.provenance import Provenance
 
 _TASK_SECONDS = 40  # Long enough for a sizeable shard, short enough to move the progress bar.
 
@@ -30,14 +31,14 @@ class LocalRunner:
         self._batch_duration = batch_duration
         self._worker: Worker | None = None
 
-    def provenance(self) -> dict[str, Provenance]:
+    def provenance(self) -> dict[str, dict[str, Any]]:
         """Each field's provenance. This loads the models."""
         return {field: extractor.provenance() for field, extractor in self._extractors.items()}
 
     def run(self, job: Job, items: Iterable[Item], progress: Progress | None = None) -> Failures:
         if self._worker is None:
             for field, provenance in self.provenance().items():
-                if changes := differences(job.fields[field], provenance):
+                if changes := Provenance(job.fields[field]).differences(Provenance(provenance)):
                     raise ConfigError(
                         f"The workers disagree about the field {field!r}: {changes}. "
                         "Give every machine the same model files."
@@ -58,7 +59,7 @@ class ExecutorRunner:
         self._executor = executor
         self._workers = workers
 
-    def provenance(self) -> dict[str, Provenance]:
+    def provenance(self) -> dict[str, dict[str, Any]]:
         if not self._workers():
             _log.warning("The cluster has no workers yet. Waiting for one.")
         return _result(self._executor.submit(_provenance_task, self._runner))
@@ -126,7 +127,7 @@ def _resident_runner(pickled: bytes) -> LocalRunner:
         return _resident[pickled]
 
 
-def _provenance_task(runner: bytes) -> dict[str, Provenance]:
+def _provenance_task(runner: bytes) -> dict[str, dict[str, Any]]:
     return _resident_runner(runner).provenance()
 
 

@@ -66,12 +66,17 @@ def find_parts(path: Path) -> dict[str, Path]:
         return {"": path}
     if parts := cut_manifests(path):
         return parts
-    if (path / "job.json").exists():
+    if job_path(path).exists():
         raise DataError(f"The extraction in {path} has not finished. Run the same command again to go on.")
     raise ConfigError(
         f"{path} has no cuts.jsonl.gz or cuts_<part>.jsonl.gz. Give a cut manifest, or a folder that "
         "`lhotse-ext prepare` or `lhotse-ext extract` wrote."
     )
+
+
+def job_path(folder: Path) -> Path:
+    """The file that lists the fields of an extraction in ``folder``."""
+    return folder / "job.json"
 
 
 def rejections_path(folder: Path) -> Path:

@@ -13,9 +13,10 @@ from lhotse import CutSet
 
 from lhotse_ext import ConfigError, DataError, SnacExtractor, SnacExtractorConfig, extract
 from lhotse_ext.cli import main
-from lhotse_ext.extraction.ranks import Rank, find_rank
+from lhotse_ext.extraction.ranks import share_of
 from lhotse_ext.extraction.runners import LocalRunner
 from lhotse_ext.store.job import open_job
+from lhotse_samplers.ranks import Rank, find_rank
 from tests.extraction import children
 from tests.support import contents
 
@@ -101,7 +102,7 @@ def test_a_worker_with_other_weights_is_refused(snac, snac_checkpoint, tmp_path)
 @pytest.mark.parametrize("count", [1, 20, 1000])
 def test_shares_are_even_and_cover_every_row_once(world_size, count):
     durations = np.sort(np.random.default_rng(count).lognormal(1.8, 0.7, count))
-    shares = np.array([Rank(rank, world_size).owned(durations) for rank in range(world_size)])
+    shares = np.array([share_of(Rank(rank, world_size), durations) for rank in range(world_size)])
     assert (shares.sum(axis=0) == 1).all()
     loads = shares @ durations
     assert loads.max() <= max(durations.max(), durations.sum() / world_size + np.median(durations))
