@@ -3,17 +3,18 @@
 import errno
 import gzip
 import hashlib
+import io
 import json
 import os
 import re
 import socket
 import time
 import uuid
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from functools import cache, lru_cache
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 from lhotse_ext.errors import ConfigError, DataError
 
@@ -129,14 +130,30 @@ def cannot_write(place: Path, error: Exception, kept: str = "") -> DataError:
 
 def write_jsonl(path: Path, rows: Iterable[dict[str, Any]]) -> None:
     """Write one JSON object a line, atomically; compressed if ``path`` ends in ``.gz``."""
+    with writing_jsonl(path) as write:
+        for row in rows:
+            write(row)
+
+
+@contextmanager
+def writing_jsonl(path: Path) -> Iterator[Callable[[dict[str, Any]], object]]:
+    """Like :func:`write_jsonl`, but yield a function that writes one row."""
     with (
         replacing(path) as scratch,
         scratch.open("wb") as file,
-        # No name or time in the gzip header, so that equal rows give equal files.
-        gzip.GzipFile("", "wb", 6, file, mtime=0) if path.suffix == ".gz" else file as stream,
+        compressing(file) if path.suffix == ".gz" else file as stream,
     ):
-        for row in rows:
-            stream.write(json.dumps(row, default=_plain).encode() + b"\n")
+        yield lambda row: stream.write(json_line(row))
+
+
+def compressing(file: BinaryIO) -> io.BufferedWriter:
+    """A gzip stream into ``file``. Its header has no name or time, so that equal rows give equal bytes."""
+    return io.BufferedWriter(gzip.GzipFile("", "wb", 6, file, mtime=0), 1 << 16)
+
+
+def json_line(row: dict[str, Any]) -> bytes:
+    """One line of a manifest. It is ASCII, because Lhotse reads manifests in the locale's encoding."""
+    return _ENCODER.encode(row).encode() + b"\n"
 
 
 def _plain(value: Any) -> Any:
@@ -146,3 +163,6 @@ def _plain(value: Any) -> Any:
     if hasattr(value, "tolist"):
         return value.tolist()
     raise DataError(f"A manifest cannot hold {value!r:.80}. Remove that {type(value).__name__} from the cuts.")
+
+
+_ENCODER = json.JSONEncoder(default=_plain)

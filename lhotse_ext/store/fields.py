@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from lhotse.array import Array, TemporalArray, seconds_to_frames
+from lhotse.array import Array, TemporalArray, deserialize_array, seconds_to_frames
 from lhotse.cut import Cut, MixedCut, MixTrack, MonoCut, MultiCut, PaddingCut
 from lhotse.cut.data import DataCut
 from lhotse.utils import fastcopy
@@ -30,6 +30,27 @@ _SLACK = 1e-3  # Seconds by which Lhotse's rounding can move a time.
 _Reader = Callable[[str, str, Sequence[int], slice], np.ndarray]
 
 
+class StaleFieldError(DataError):
+    """A cut's audio was changed after its field was extracted.
+
+    :ivar change: what happened, as in "the cut had its speed, volume or sound changed".
+    """
+
+    change = ""
+
+
+class MissingShardError(DataError):
+    """The file that holds a field does not exist."""
+
+
+class DamagedShardError(DataError):
+    """The file that holds a field cannot be read. The error's ``__cause__`` says why."""
+
+
+class NewerFormatError(DataError):
+    """A later release wrote the data."""
+
+
 def check_name(name: str) -> None:
     """Refuse a name under which ``cut.<name>`` or ``cut.load_<name>()`` would mean something else."""
     if not (isinstance(name, str) and name.isascii() and name.isidentifier()) or name.startswith("_"):
@@ -42,22 +63,37 @@ def check_name(name: str) -> None:
 def check_format(version: Any, where: object) -> None:
     """Refuse data that a later release wrote."""
     if version != FORMAT:
-        raise DataError(f"{where} has format {version!r}, and this release reads {FORMAT}. Upgrade lhotse-ext.")
+        raise NewerFormatError(f"{where} has format {version!r}, and this release reads {FORMAT}. Upgrade lhotse-ext.")
 
 
 def attach(
     cut: DataCut, name: str, path: Path, key: str, shape: Sequence[int], provenance: Mapping[str, Any]
 ) -> DataCut:
     """A copy of ``cut`` with the array ``key`` of the HDF5 file ``path`` as its field ``name``."""
-    array = Array(_STORAGE_TYPE, str(path), key, list(shape))
-    if provenance["frame_shift"] is not None:  # Else one value for the whole cut.
+    entries = field_entries(name, path, key, shape, cut.duration, provenance, cut.start)
+    entries[name] = deserialize_array(entries[name])
+    if cut.has_recording:
+        entries[f"{name}_info"]["audio"] = _audio(cut)
+    return fastcopy(cut, custom={**(cut.custom or {}), **entries})
+
+
+def field_entries(
+    name: str,
+    path: Path | str,
+    key: str,
+    shape: Sequence[int],
+    duration: float,
+    provenance: Mapping[str, Any],
+    start: float = 0,
+) -> dict[str, Any]:
+    """The two entries that make an array the field ``name``, as JSON, for the ``custom`` of a cut's row."""
+    array = {"storage_type": _STORAGE_TYPE, "storage_path": str(path), "storage_key": key, "shape": list(shape)}
+    entries: dict[str, Any] = {name: array, f"{name}_info": {"format": FORMAT, **provenance}}
+    if provenance["frame_shift"] is not None:  # Otherwise one value describes the whole cut.
         # Lhotse rounds duration / frame_shift to the nearest frame, while the models round up. With the true
         # shift, which the provenance keeps, load_<name>() would lose the last frame of every second clip.
-        array = TemporalArray(array, 0, cut.duration / shape[0], cut.start)
-    info = {"format": FORMAT, **provenance}
-    if cut.has_recording:
-        info["audio"] = _audio(cut)
-    return fastcopy(cut, custom={**(cut.custom or {}), name: array, f"{name}_info": info})
+        entries[name] = {"array": array, "temporal_dim": 0, "frame_shift": duration / shape[0], "start": start}
+    return entries
 
 
 def load_field(cut: Cut, name: str, pad_value: float | None = None) -> np.ndarray:
@@ -91,14 +127,14 @@ def _load(cut: Cut, name: str, pad_value: float | None, read: _Reader) -> np.nda
     try:
         return read(path, array.storage_key, array.shape, rows)
     except FileNotFoundError as error:
-        raise DataError(
+        raise MissingShardError(
             f"Field {name!r} of cut {cut.id!r} is in {path}, which does not exist. If the folder was moved, run "
             "`lhotse-ext relocate NEW_FOLDER`; otherwise run the extraction again to restore the file."
         ) from error
     except (OSError, KeyError, RuntimeError) as error:
         if getattr(error, "errno", None):  # From the system, such as too many open files: the shard is sound.
             raise
-        raise DataError(
+        raise DamagedShardError(
             f"Field {name!r} of cut {cut.id!r} is damaged ({error}). "
             f"Delete {path} and run the extraction again: only what that file held is computed."
         ) from error
@@ -182,11 +218,13 @@ def _check_fresh(cut: DataCut, name: str, manifest: Array | TemporalArray) -> No
             raise _stale(cut, name, "was saved as audio of another length")
 
 
-def _stale(cut: Cut, name: str, change: str) -> DataError:
-    return DataError(
+def _stale(cut: Cut, name: str, change: str) -> StaleFieldError:
+    error = StaleFieldError(
         f"Field {name!r} of cut {cut.id!r} is stale: the cut {change} after extraction. "
         "Augment first and extract afterwards, or compute the field on the fly."
     )
+    error.change = f"the cut {change}"
+    return error
 
 
 def _audio(cut: DataCut) -> dict[str, Any]:

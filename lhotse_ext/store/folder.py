@@ -8,7 +8,7 @@ from pathlib import Path
 from lhotse_ext.errors import ConfigError, DataError, Rejection
 from lhotse_ext.files import write_jsonl
 from lhotse_ext.store.manifests import is_shar, manifest_kind
-from lhotse_ext.store.parts import part_name
+from lhotse_ext.store.parts import is_training, part_name
 
 #: How Lhotse's recipes name their manifests: ``[corpus_]cuts[_part].jsonl.gz``.
 MANIFEST_NAME = re.compile(
@@ -50,7 +50,7 @@ def cut_manifests(folder: Path) -> dict[str, Path]:
             what = f"its {part} part" if part else "the corpus"
             raise DataError(f"{folder}: {what} could be any of {found[part].name}, {path.name}. Give the one to read.")
         found[part] = path
-    return {part: found[part] for part in sorted(found, key=lambda part: (not part.startswith("train"), part))}
+    return {part: found[part] for part in sorted(found, key=lambda part: (not is_training(part), part))}
 
 
 def find_parts(path: Path) -> dict[str, Path]:
@@ -72,6 +72,11 @@ def find_parts(path: Path) -> dict[str, Path]:
         f"{path} has no cuts.jsonl.gz or cuts_<part>.jsonl.gz. Give a cut manifest, or a folder that "
         "`lhotse-ext prepare` or `lhotse-ext extract` wrote."
     )
+
+
+def copied_audio_folder(folder: Path) -> Path:
+    """Where the dataset in ``folder`` keeps audio that had to be copied out of its corpus."""
+    return folder / "audio"
 
 
 def job_path(folder: Path) -> Path:

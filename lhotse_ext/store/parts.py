@@ -16,6 +16,17 @@ def side_of(part: str) -> str:
     return side if side in SIDES else ""
 
 
+def split_of(part: str) -> str:
+    """A part's name without its side: ``"train"`` for ``"train_source"``."""
+    side = side_of(part)
+    return part.removesuffix(side).removesuffix("_") if side else part
+
+
+def is_training(part: str) -> bool:
+    """Whether a part holds training data, as ``train`` and ``train-clean-100`` do."""
+    return part.startswith("train")
+
+
 def partner_of(part: str) -> str | None:
     """The name of the other half of a pair."""
     side = side_of(part)

@@ -8,6 +8,7 @@ import json
 import logging
 import time
 import uuid
+from collections.abc import Mapping
 from pathlib import Path
 from typing import NamedTuple
 
@@ -60,6 +61,24 @@ class ShardWriter:
             scratch.write_bytes(content)
         with replacing(path.with_suffix(".json")) as scratch:
             scratch.write_text(json.dumps({"format": FORMAT, "bytes": len(content), "arrays": shapes}))
+
+
+def ready_made_shard(folder: Path, name: str) -> Path:
+    """Where the dataset in ``folder`` keeps a file of arrays that came with its corpus.
+
+    :param name: a digest of the arrays, so that a second run finds the file and no name is ever used twice.
+    """
+    return folder / "shards" / "ready-made" / f"{name}.h5"
+
+
+def store_arrays(path: Path, arrays: Mapping[str, np.ndarray]) -> None:
+    """Write ``arrays`` under their keys into the HDF5 file ``path``, whole or not at all."""
+    file = ArrayFile()
+    for key, array in arrays.items():
+        file.add(key, array)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with replacing(path) as scratch:
+        scratch.write_bytes(file.close())
 
 
 def shard_lists(folder: Path) -> list[Path]:
