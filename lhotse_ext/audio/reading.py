@@ -1,63 +1,28 @@
 """Getting checked mono audio, at the rates that models want, out of arrays and cuts."""
 
-import math
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterator
 from functools import lru_cache
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import soundfile
-import soxr
 from lhotse.cut import Cut
 from lhotse.cut.data import DataCut
 from lhotse.utils import compute_num_samples
 
 from lhotse_ext.audio.files import AudioFile, Header, UnknownFormatError, read_header
+from lhotse_ext.audio.samples import mean_of_channels, resample, resample_blocks, to_mono
 from lhotse_ext.errors import ConfigError, DataError
+
+__all__ = ["MAX_DURATION", "read_cut", "resample", "to_mono"]
 
 #: The longest cut that is read, in seconds. Four hours take 2.3 GB at Whisper's and SNAC's rates together.
 MAX_DURATION = 4 * 3600
 
 _BLOCK = 1 << 20  # Samples read at a time, so that a long file is never in memory at its own rate.
-_MOST_CHANNELS = 64
 # How far a file's length may be from its manifest's, in seconds. MP3 decoders disagree about the codec's delay.
 _TOLERANCE, _MP3_TOLERANCE = 0.025, 0.15
 _MP3_RUN_IN = 16384  # Samples decoded and thrown away after a seek: a frame borrows bits from earlier ones.
-
-
-def to_mono(samples: Any) -> np.ndarray:
-    """Float32 ``(samples,)``, the mean of the channels.
-
-    :param samples: an array or tensor of floats, or of 16- or 32-bit PCM: ``(samples,)``,
-        ``(channels, samples)``, or ``(samples, channels)`` with more than 64 samples.
-    """
-    if hasattr(samples, "detach"):
-        samples = samples.detach().cpu()
-        samples = samples.float() if samples.is_floating_point() else samples
-    samples = np.asarray(samples)
-    if samples.ndim not in (1, 2):
-        raise DataError(f"Audio must have shape (samples,) or (channels, samples), not {samples.shape}.")
-    if samples.size == 0:
-        raise DataError("The audio is empty.")
-    if samples.dtype in (np.int16, np.int32):
-        samples = samples / np.float32(-np.iinfo(samples.dtype).min)
-    elif samples.dtype.kind != "f":
-        raise DataError(f"Audio must hold floats, int16 or int32, not {samples.dtype}.")
-    if samples.ndim == 2:
-        channels_last = len(samples) > max(samples.shape[1], _MOST_CHANNELS)
-        samples = _mean_of(samples.T if channels_last else samples)
-    samples = np.ascontiguousarray(samples, np.float32)
-    if not np.isfinite(samples).all():
-        raise DataError("The audio holds NaN or infinite samples. Convert it again from its source.")
-    return samples
-
-
-def resample(samples: np.ndarray, sampling_rate: int, target_rate: int) -> np.ndarray:
-    """Mono float32 ``samples`` at ``target_rate``."""
-    if not 0 < sampling_rate < math.inf:
-        raise DataError(f"The sampling rate must be positive, not {sampling_rate}.")
-    return _resample_blocks([samples], len(samples), sampling_rate, [target_rate])[target_rate]
 
 
 def read_cut(cut: Cut, rates: Collection[int]) -> dict[int, np.ndarray]:
@@ -72,37 +37,7 @@ def read_cut(cut: Cut, rates: Collection[int]) -> dict[int, np.ndarray]:
             f"The cut lasts {cut.duration:g} s, and must be above 0 and at most {MAX_DURATION} s. "
             "Split long recordings with cuts.cut_into_windows()."
         )
-    return _resample_blocks(_blocks(cut), cut.num_samples, cut.sampling_rate, rates)
-
-
-def _mean_of(channels: np.ndarray) -> np.ndarray:
-    """Summed channel by channel, so that the result is the same in any memory layout."""
-    if len(channels) == 1:
-        return channels[0]
-    total = channels[0].astype(np.float32)
-    for channel in channels[1:]:
-        total += channel
-    return total / np.float32(len(channels))
-
-
-def _resample_blocks(
-    blocks: Iterable[np.ndarray], num_samples: int, sampling_rate: int, rates: Collection[int]
-) -> dict[int, np.ndarray]:
-    streams = {rate: soxr.ResampleStream(sampling_rate, rate, 1) for rate in rates if rate != sampling_rate}
-    # Filled in place: joining blocks at the end would double the memory of a long recording.
-    outputs = {rate: np.zeros(math.ceil(num_samples * rate / sampling_rate) + 1, np.float32) for rate in rates}
-    lengths = dict.fromkeys(rates, 0)
-
-    def append(block: np.ndarray, last: bool) -> None:
-        for rate, output in outputs.items():
-            resampled = streams[rate].resample_chunk(block, last) if rate in streams else block
-            output[lengths[rate] : lengths[rate] + len(resampled)] = resampled
-            lengths[rate] += len(resampled)
-
-    for block in blocks:
-        append(block, last=False)
-    append(np.empty(0, np.float32), last=True)
-    return {rate: output[: max(1, lengths[rate])] for rate, output in outputs.items()}
+    return resample_blocks(_blocks(cut), cut.num_samples, cut.sampling_rate, rates)
 
 
 def _blocks(cut: Cut) -> Iterator[np.ndarray]:
@@ -151,7 +86,7 @@ def _blocks_of_file(path: str, header: Header, cut: DataCut) -> Iterator[np.ndar
             left = cut.num_samples
             while left and len(block := file.read(min(left, _BLOCK), "float32", always_2d=True)):
                 left -= len(block)
-                yield to_mono(_mean_of(block.T[columns]))
+                yield to_mono(mean_of_channels(block.T[columns]))
         if left > tolerance or left == cut.num_samples:
             raise DataError(
                 f"The audio ends {left / header.sampling_rate:.3f} s before the cut does. "
@@ -191,7 +126,7 @@ def _blocks_by_lhotse(cut: Cut) -> Iterator[np.ndarray]:
         raise ConfigError(f"Lhotse needs another package to load cut {cut.id!r}: {_gist(error)} Install it.") from error
     except Exception as error:  # Lhotse's back ends raise anything from AssertionError to their own types.
         raise DataError(f"Lhotse cannot load the audio: {_gist(error)} Replace it or remove the cut.") from error
-    yield to_mono(_mean_of(samples)[: cut.num_samples])
+    yield to_mono(mean_of_channels(samples)[: cut.num_samples])
 
 
 def _gist(error: Exception) -> str:
