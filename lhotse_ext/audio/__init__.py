@@ -1,1 +1,5 @@
-"""Opening audio files, and reading checked mono audio out of arrays and cuts."""
+"""Reading audio exactly, or saying why it cannot be read.
+
+``reading`` gives a cut's samples. Beneath it, ``spans`` finds a file's bytes, which may be inside a tar; ``files``
+checks them against their header, with the help of ``formats``; and ``segments`` decodes any stretch of them.
+"""

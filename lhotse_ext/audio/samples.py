@@ -10,6 +10,7 @@ import soxr
 from lhotse_ext.errors import DataError
 
 _MOST_CHANNELS = 64
+_LARGEST_SAMPLE = 2.0**32  # Even 32-bit integers that were saved as floats stay below this.
 
 
 def to_mono(samples: Any) -> np.ndarray:
@@ -34,14 +35,21 @@ def to_mono(samples: Any) -> np.ndarray:
         channels_last = len(samples) > max(samples.shape[1], _MOST_CHANNELS)
         samples = mean_of_channels(samples.T if channels_last else samples)
     samples = np.ascontiguousarray(samples, np.float32)
-    check_finite(samples)
+    check_range(samples)
     return samples
 
 
-def check_finite(samples: np.ndarray) -> None:
-    """Raise DataError if any sample is NaN or infinite."""
-    if not np.isfinite(samples).all():
+def check_range(samples: np.ndarray) -> None:
+    """Raise DataError if any sample is NaN, infinite, or so large that features would be."""
+    lowest, highest = float(samples.min(initial=0)), float(samples.max(initial=0))
+    if not (math.isfinite(lowest) and math.isfinite(highest)):
         raise DataError("The audio holds NaN or infinite samples. Convert it again from its source.")
+    extreme = max(lowest, highest, key=abs)
+    if abs(extreme) > _LARGEST_SAMPLE:
+        raise DataError(
+            f"The audio holds a sample of {extreme:.3g}, which is damage and not sound. "
+            "Convert it again from its source."
+        )
 
 
 def resample(samples: np.ndarray, sampling_rate: int, target_rate: int) -> np.ndarray:

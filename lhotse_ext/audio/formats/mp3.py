@@ -1,0 +1,165 @@
+"""MP3: the first frame may be a tag that states the length. No frame states its own position."""
+
+import struct
+from bisect import bisect_right
+from functools import lru_cache
+from typing import NamedTuple
+
+from lhotse_ext.audio.decoder import Decoder, open_decoder
+from lhotse_ext.audio.formats.common import (
+    Inspection,
+    count_by_decoding,
+    header_of,
+    overlong,
+    reaches_last_sample,
+    truncated,
+)
+from lhotse_ext.audio.formats.mp3_frames import FRAMES_PER_MARK, Frames, Stream, find_frame, frame_sizes, walk_frames
+from lhotse_ext.audio.spans import Span
+from lhotse_ext.errors import DataError
+
+_RUN_IN_SAMPLES = 16384  # A frame borrows bytes from earlier ones, so a seek must land this far ahead.
+_SETTLING_FRAMES = 5  # Our two silent frames, and three for the decoder's filters to fill.
+_BORROWING_REACH = 2048  # At the lowest bit rate, the borrowed bytes are spread over so much of the file.
+_DECODER_DELAY = 529  # The samples that the decoder drops from a file with a tag, beside those that the tag names.
+_SLACK_FRAMES = 4  # By how much an encoder's count or libsndfile's estimate may be off.
+_ID3V1_BYTES = 128
+
+
+class _Start(NamedTuple):
+    """How a file begins."""
+
+    stream: Stream
+    #: The offsets of the first frame and of the first that holds audio. They differ if there is a Xing tag.
+    first_frame: int
+    first_audio: int
+    #: What a tag states, or 0.
+    stated_frames: int = 0
+    stated_bytes: int = 0
+    #: The samples that a whole decode leaves out at the start, or None if that is not known.
+    delay: int | None = 0
+
+
+def inspect_mp3(span: Span, decoder: Decoder) -> Inspection:
+    """Check an MP3 file. Its frames are counted only if no tag states a size that agrees with the file's."""
+    header = header_of(decoder)
+    start = _read_start(span)
+    if start is None:  # The file is very short or has a free bit rate, so its frames cannot be found.
+        if not reaches_last_sample(decoder):
+            raise truncated(span)
+    elif start.first_frame + start.stated_bytes > span.size:
+        raise truncated(span)
+    elif not start.stated_frames:
+        header = header._replace(num_samples=_untagged_length(span, start, decoder))
+    elif not _ends_as_stated(span, start):
+        frames = walk_frames(span, start.first_audio, start.stream)
+        if frames.is_mixed or frames.total > start.stated_frames + _SLACK_FRAMES:
+            raise overlong(span)
+        if frames.total < start.stated_frames and not (start.stated_bytes and reaches_last_sample(decoder)):
+            raise truncated(span)
+    return Inspection(header, "mp3", run_in=_RUN_IN_SAMPLES)
+
+
+def open_mp3_near(span: Span, first: int, count: int) -> tuple[Decoder, int] | None:
+    """Open only the frames around ``count`` samples from ``first``. To seek, libsndfile reads all that come before.
+
+    :return: a decoder, and the number of its samples that come before ``first``; or None if the stretch is near the
+        file's start, or the file is too irregular.
+    """
+    if first < _RUN_IN_SAMPLES:
+        return None
+    start, frames = _index(span) if span.version else _index.__wrapped__(span)
+    if start is None or frames is None or start.delay is None:
+        return None
+    marks, mark_samples = frames.marks, FRAMES_PER_MARK * start.stream.frame_samples
+    first += start.delay
+    mark = min((first - _SETTLING_FRAMES * start.stream.frame_samples) // mark_samples, len(marks) - 1)
+    if mark < 1 or marks[mark] - marks[0] < _BORROWING_REACH:
+        return None
+    last_mark = (first + count) // mark_samples + 1
+    end = marks[last_mark] if last_mark < len(marks) else frames.end
+    earlier = marks[bisect_right(marks, marks[mark] - _BORROWING_REACH) - 1]
+    lead_in = _lead_in(span, start.stream, marks[mark], earlier)
+    return open_decoder(span, lead_in, marks[mark], end), first - mark * mark_samples
+
+
+@lru_cache(256)
+def _index(span: Span) -> tuple[_Start | None, Frames | None]:
+    """Where a file's frames are. For two hours of audio that takes about 140 kB."""
+    start = _read_start(span)
+    return start, walk_frames(span, start.first_audio, start.stream) if start else None
+
+
+def _lead_in(span: Span, stream: Stream, offset: int, earlier: int) -> bytes:
+    """Two silent frames that stand for all those before ``offset``.
+
+    The first is the smallest possible, because libsndfile estimates the length from it and never reads past that.
+    The second ends in the bytes that the next frames borrow from those since the offset ``earlier``.
+    """
+    sizes = frame_sizes(stream)
+    borrowed = b""
+    while earlier < offset:
+        frame = span.read(earlier, sizes[span.read(earlier, 3)])
+        checksum_bytes = 0 if frame[1] & 1 else 2
+        borrowed += frame[stream.side_information_end + checksum_bytes :]
+        earlier += len(frame)
+    borrowed = borrowed[max(0, len(borrowed) - stream.most_borrowed_bytes) :]
+    channel_mode = span.read(offset + 3, 1)
+    smallest, largest = min(sizes, key=sizes.__getitem__), max(sizes, key=sizes.__getitem__)
+    return (
+        (smallest + channel_mode).ljust(sizes[smallest], b"\0")
+        + (largest + channel_mode).ljust(sizes[largest] - len(borrowed), b"\0")
+        + borrowed
+    )
+
+
+def _read_start(span: Span) -> _Start | None:
+    found = find_frame(span, 0)
+    if found is None:
+        return None
+    offset, stream = found
+    size = frame_sizes(stream)[span.read(offset, 3)]
+    frame = span.read(offset, size).ljust(256, b"\0")
+    if frame[36:40] == b"VBRI":  # Fraunhofer's tag, which the decoder takes for audio.
+        return _Start(stream, offset, offset, stated_bytes=int.from_bytes(frame[46:50], "big"))
+    name, flags = struct.unpack_from(">4sI", frame, stream.side_information_end)
+    if name not in (b"Xing", b"Info"):
+        return _Start(stream, offset, offset)
+
+    # Four flags say which fields follow: the frames, the bytes, a table for seeking and a quality.
+    position, values = stream.side_information_end + 8, []
+    for flag, width in ((1, 4), (2, 4), (4, 100), (8, 4)):
+        field = frame[position : position + width] if flags & flag else b""
+        values.append(int.from_bytes(field, "big"))
+        position += len(field)
+    stated_frames, stated_bytes = values[:2]
+    has_encoder_name = frame[position] != 0  # LAME's extension begins with it, and has 12 bits for the delay.
+    encoder_delay = int.from_bytes(frame[position + 21 : position + 23], "big") >> 4 if has_encoder_name else 0
+    delay = encoder_delay + _DECODER_DELAY if stated_frames else None
+    return _Start(stream, offset, offset + size, stated_frames, stated_bytes, delay)
+
+
+def _ends_as_stated(span: Span, start: _Start) -> bool:
+    """Whether the audio ends at the stated byte, and not in the zeros that an unfinished download can leave."""
+    end = start.first_frame + start.stated_bytes
+    has_only_a_tag_left = span.size - end == _ID3V1_BYTES and span.read(end, 3) == b"TAG"
+    return (end == span.size or has_only_a_tag_left) and any(span.read(max(0, end - 64), 64))
+
+
+def _untagged_length(span: Span, start: _Start, decoder: Decoder) -> int:
+    """Without a tag, libsndfile estimates the length from the first frame, and never reads past its estimate."""
+    frames = walk_frames(span, start.first_audio, start.stream)
+    counted, slack = frames.total * start.stream.frame_samples, _SLACK_FRAMES * start.stream.frame_samples
+    if frames.is_mixed:
+        raise overlong(span)
+    if counted > decoder.frames + slack:
+        raise DataError(
+            f"{span.name} has a variable bit rate but does not state its length, so only its start would be read. "
+            "Add the length with `ffmpeg -i IN.mp3 -c copy OUT.mp3`."
+        )
+    if frames.marks and start.delay is not None:
+        return min(counted, decoder.frames)
+    length = count_by_decoding(decoder, counted)  # Reading stops at the last frame, as much junk after it is an error.
+    if length < counted - slack:
+        raise overlong(span)
+    return length

@@ -1,0 +1,82 @@
+"""The bytes of one audio file, whether it lies on its own, inside a tar or in memory."""
+
+import io
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import BinaryIO
+
+from lhotse_ext.audio.tars import find_member, split_member
+from lhotse_ext.errors import DataError
+
+_READ_AHEAD = 8192
+
+
+class Span:
+    """A stretch of an open file that is read as if it were a whole file.
+
+    :param name: what messages call it.
+    :param path: the file's path, if the span is all of it.
+    :param version: a value that changes when the file does. Spans of one name and version are equal, which lets
+        ``lru_cache`` remember what was learned about them. None means that nothing may be remembered.
+    """
+
+    def __init__(
+        self, name: str, file: BinaryIO, start: int, size: int, path: str | None = None, version: object = None
+    ) -> None:
+        self.name, self.size, self.path, self.version = name, size, path, version
+        self._file, self._start = file, start
+        self._buffer, self._buffer_offset = b"", 0
+
+    def read(self, offset: int, count: int) -> bytes:
+        """Up to ``count`` bytes from ``offset``. There are fewer only at the span's end."""
+        count = min(count, self.size - offset)
+        if count <= 0:
+            return b""
+        skipped = offset - self._buffer_offset
+        if skipped >= 0 and skipped + count <= len(self._buffer):
+            return self._buffer[skipped : skipped + count]
+        self._file.seek(self._start + offset)
+        if count >= _READ_AHEAD:
+            return self._file.read(count)
+        self._buffer, self._buffer_offset = self._file.read(_READ_AHEAD), offset
+        return self._buffer[:count]
+
+    def after(self, offset: int) -> "Span":
+        """The span without its first ``offset`` bytes."""
+        return Span(self.name, self._file, self._start + offset, max(0, self.size - offset), None, self.version)
+
+    def __eq__(self, other: object) -> bool:
+        if not isinstance(other, Span) or self.version is None:
+            return self is other
+        return (self.name, self._start, self.version) == (other.name, other._start, other.version)
+
+    def __hash__(self) -> int:
+        return hash((self.name, self._start, self.version))
+
+
+@contextmanager
+def open_span(source: str | bytes, tar_offset: int | None = None) -> Iterator[Span]:
+    """Open a path, a tar's member written as ``shard.tar/clip.flac``, or the content of a file.
+
+    :param tar_offset: where the member was last seen.
+    :raises DataError: it cannot be opened, or reading it fails inside the block.
+    """
+    if isinstance(source, bytes):
+        yield Span("the audio in memory", io.BytesIO(source), 0, len(source))
+        return
+    member = split_member(source)
+    if member and os.path.isdir(member[0]):  # noqa: PTH112 (some tools unpack x.tar into a folder of that name)
+        member = None
+    path = member[0] if member else source
+    try:
+        with open(path, "rb", buffering=0) as file:  # noqa: PTH123 (pathlib would cost more than a header does)
+            status = os.fstat(file.fileno())
+            version = (status.st_ino, status.st_size, status.st_mtime_ns)
+            if member:
+                found = find_member(file, *member, tar_offset)
+                yield Span(source, file, found.start, found.size, None, version)
+            else:
+                yield Span(source, file, 0, status.st_size, path, version)
+    except OSError as error:
+        raise DataError(f"cannot read {path}: {error.strerror}. Restore the file, or its permissions.") from error

@@ -1,0 +1,104 @@
+"""Finding a file inside a tar, so that it can be read where it lies.
+
+A cut names such a file as Lhotse does, by a source of type ``url`` such as ``/data/shard.tar/clip.flac``. Lhotse
+scans the archive for every read. We keep the member's offset in ``cut.custom`` and go straight to it.
+"""
+
+import os
+import tarfile
+from collections.abc import Iterator
+from functools import lru_cache
+from typing import BinaryIO, NamedTuple
+
+from lhotse_ext.errors import DataError
+
+#: The entry of ``cut.custom`` that holds :attr:`Member.offset`. It only saves time: a wrong value is noticed.
+OFFSET_KEY = "tar_offset"
+
+
+class Member(NamedTuple):
+    """A file in a tar."""
+
+    name: str
+    #: Where its header begins.
+    offset: int
+    #: Where its content begins.
+    start: int
+    size: int
+    #: Whether its content is stored in one piece. That is not so for a link or a sparse file.
+    is_plain: bool = True
+
+
+def member_source(tar: str | os.PathLike[str], name: str) -> str:
+    """The ``source`` by which a cut names a member."""
+    return f"{os.fspath(tar)}/{name}"
+
+
+def split_member(source: str) -> tuple[str, str] | None:
+    """The tar's path and the member's name in a ``source``, or None if it names no member of a local tar."""
+    stem, separator, name = source.partition(".tar/")
+    if not separator or "://" in stem or stem.startswith("pipe:"):
+        return None
+    return f"{stem}.tar", name
+
+
+def scan_members(file: BinaryIO, offset: int = 0) -> Iterator[Member]:
+    """The members of an uncompressed tar from ``offset`` on, without its folders. The caller may read in between.
+
+    :raises DataError: the tar is damaged or cut short. The members before that place have been given.
+    """
+    size = file.seek(0, os.SEEK_END)
+    file.seek(offset)
+    try:
+        with tarfile.TarFile(fileobj=file) as archive:
+            while entry := archive.next():
+                archive.members.clear()  # type: ignore[attr-defined]  # tarfile would keep every entry in memory.
+                if entry.offset_data + entry.size > size and not entry.issparse():
+                    raise DataError(f"it is cut short in {entry.name}")
+                if not entry.isdir():
+                    is_plain = entry.isfile() and not entry.issparse()
+                    yield Member(entry.name, entry.offset, entry.offset_data, entry.size, is_plain)
+            end = archive.offset
+    except tarfile.TarError as error:
+        raise DataError(f"it is damaged, or is not a tar ({error})") from error
+    # tarfile stops without a word at a damaged header, at a missing end, and at a run of zeros.
+    if end + tarfile.BLOCKSIZE > size:
+        raise DataError("it is cut short")
+    file.seek(end)
+    while rest := file.read(1 << 20):
+        if rest.strip(b"\0"):
+            raise DataError(f"it is damaged at byte {end:,}, or another tar was joined to it there")
+
+
+def find_member(file: BinaryIO, tar: str, name: str, offset: int | None = None) -> Member:
+    """The member ``name`` of ``file``, which is the open tar at the path ``tar``.
+
+    :param offset: where the member was when the cut was made. If it is not there, the tar is scanned.
+    :raises DataError: there is no such member.
+    """
+    if isinstance(offset, int) and offset >= 0:
+        try:
+            member = next(scan_members(file, offset), None)
+        except DataError:  # The scan below tells a damaged tar from one that was packed anew.
+            member = None
+        if member and member.name == name and member.is_plain:
+            return member
+    status = os.fstat(file.fileno())
+    members, problem = _index(tar, (status.st_ino, status.st_size, status.st_mtime_ns))
+    if name not in members:
+        raise DataError(f"{tar} does not hold {name}{problem}. Restore the tar, or run `lhotse-ext prepare` again.")
+    return members[name]
+
+
+@lru_cache(8)
+def _index(tar: str, version: object) -> tuple[dict[str, Member], str]:
+    """The plain members of a tar by name, and a clause on what ended the scan early, if anything did."""
+    members = {}
+    with open(tar, "rb") as file:  # noqa: PTH123
+        try:
+            for member in scan_members(file):
+                if member.is_plain:
+                    members[member.name] = member
+        except DataError as error:
+            return members, f", as {error}"
+    return members, ""

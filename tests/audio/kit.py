@@ -1,0 +1,49 @@
+"""Files in every format that libsndfile writes, and cuts of them."""
+
+import io
+
+import numpy as np
+import soundfile
+from lhotse import AudioSource, MonoCut, MultiCut, Recording
+
+from lhotse_ext.audio.files import read_header
+from tests.support import speech
+
+#: RAW files have no header, and SD2 keeps its header in a second file.
+FORMATS = sorted(soundfile.available_formats().keys() - {"RAW", "SD2"})
+#: libsndfile lists these, but cannot write them or cannot read what it wrote.
+_BROKEN = ("MPEG_LAYER_I", "MPEG_LAYER_II", "DWVW_12")
+ENCODINGS = [
+    (form, subtype)
+    for form in FORMATS
+    for subtype in soundfile.available_subtypes(form)
+    if subtype not in _BROKEN and (form, subtype) != ("WAV", "MPEG_LAYER_III")
+]
+
+
+def encoded(form, subtype=None, seconds=2.0, rate=16000, channels=1, start=0.0, **options):
+    samples = np.stack([speech(seconds, rate, start + 9 * channel) for channel in range(channels)], axis=1)
+    file = io.BytesIO()
+    soundfile.write(file, samples * 0.9, rate, subtype, format=form, **options)
+    return file.getvalue()
+
+
+def whole_decode(content):
+    """What libsndfile gives from start to end without seeking, as ``(channels, samples)``."""
+    with soundfile.SoundFile(io.BytesIO(content)) as file:
+        file.seekable = lambda: False
+        return file.read(file.frames, "float32", always_2d=True).T
+
+
+def cut_of(source, first=0, count=None, kind="file", rate=None):
+    """Samples ``first`` to ``first + count`` of a file, in a manifest that gives it ``rate``."""
+    header = read_header(source if kind == "memory" else str(source))
+    rate = rate or header.sampling_rate
+    total = round(header.num_samples * rate / header.sampling_rate)
+    channels = list(range(header.num_channels))
+    source = AudioSource(kind, channels, source if kind == "memory" else str(source))
+    recording = Recording("r", [source], rate, total, total / rate)
+    duration = (total - first if count is None else count) / rate
+    if len(channels) == 1:
+        return MonoCut("c", first / rate, duration, 0, recording=recording)
+    return MultiCut("c", first / rate, duration, channels, recording=recording)
