@@ -8,7 +8,7 @@ from typing import Any
 from lhotse_ext.analysis import cleaning
 from lhotse_ext.analysis.catalogue import Check
 from lhotse_ext.analysis.clips import Dataset, Place
-from lhotse_ext.analysis.inputs import Source, failed_checksum, open_dataset, rejections
+from lhotse_ext.analysis.inputs import CutsOrPath, failed_checksum, open_dataset, rejections
 from lhotse_ext.analysis.ledger import Ledger
 from lhotse_ext.analysis.report import Report
 from lhotse_ext.analysis.sections.agreement import compare_samples
@@ -19,8 +19,8 @@ from lhotse_ext.store.parts import partner_of, side_of
 
 
 def analyze(
-    data: Source,
-    target_cuts: Source | None = None,
+    data: CutsOrPath,
+    target_cuts: CutsOrPath | None = None,
     *,
     max_samples: int | None = None,
     quick: bool = False,
@@ -87,7 +87,7 @@ def _check_files(dataset: Dataset, ledger: Ledger, thorough: bool) -> None:
 
 
 def _size(dataset: Dataset, ledger: Ledger, samples: int) -> dict[str, Any]:
-    """Of the manifests and of the files that hold the arrays, but not of the audio."""
+    """The size of the manifests and of the files that hold the arrays. Audio is not counted."""
     for path in dataset.files:
         ledger.enter_files(path.iterdir() if path.is_dir() else [path])
     files = total = 0

@@ -15,7 +15,7 @@ WHISPER_FRAME_SHIFT = 0.02
 
 
 class Place(NamedTuple):
-    """Which clip: ``row`` counts through all the parts of a dataset."""
+    """Where a clip stands. ``row`` counts through all the parts of a dataset."""
 
     row: int
     part: str
@@ -116,7 +116,8 @@ class Part:
 
 @dataclass
 class Dataset:
-    """
+    """An opened dataset, whose parts have not been read yet.
+
     :param name: what the report calls it.
     :param files: the manifests or the ``.pt`` file, where they are known.
     :param contents: by part, the cuts; or the items of a ``.pt`` list.

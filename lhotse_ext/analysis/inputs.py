@@ -1,9 +1,7 @@
 """Opening whatever is given as a dataset."""
 
 import gzip
-import json
 import os
-import re
 import zipfile
 import zlib
 from collections.abc import Iterator, Mapping
@@ -20,18 +18,19 @@ from lhotse_ext.analysis.clips import Clip, Dataset, Part, UnreadablePart
 from lhotse_ext.analysis.cuts import read_clip
 from lhotse_ext.errors import ConfigError, DataError, Rejection
 from lhotse_ext.files import user_path
+from lhotse_ext.store.folder import find_parts, read_rejections
 from lhotse_ext.store.hdf5 import close_files
-from lhotse_ext.store.manifests import UNREADABLE, is_shar, manifest_kind, open_cuts, open_shar
+from lhotse_ext.store.manifests import UNREADABLE, manifest_kind, open_cuts, open_shar
 from lhotse_ext.store.parts import partner_of
 from lhotse_ext.store.pt_lists import load_pt_list
 
-Source: TypeAlias = CutSet | str | os.PathLike[str]
+#: Cuts in memory, or the path of a stored dataset.
+CutsOrPath: TypeAlias = CutSet | str | os.PathLike[str]
 
-_MANIFEST = re.compile(r"cuts(?:_(.+))?\.jsonl(?:\.gz)?")
 _CUTS_PER_REOPENING = 256  # HDF5 caches the index of every array that was read, until the file is closed.
 
 
-def open_dataset(source: Source, target: Source | None, max_samples: int | None) -> Dataset:
+def open_dataset(source: CutsOrPath, target: CutsOrPath | None, max_samples: int | None) -> Dataset:
     """
     :param max_samples: read only this many cuts of each part. Of a pair, the first sources and their targets.
     :raises ConfigError: a path does not exist, or is no dataset.
@@ -97,7 +96,7 @@ def _with_ids(cuts: Iterator[Cut], wanted: set[str]) -> Iterator[Cut]:
 
 
 def _readable(cuts: CutSet, in_shar: bool) -> Iterator[Cut]:
-    """The cuts up to the first that Lhotse cannot read, and then :class:`UnreadablePart`."""
+    """Give the cuts in turn, and raise :class:`UnreadablePart` at the first that Lhotse cannot read."""
     count = 0
     try:
         for cut in cuts:
@@ -114,15 +113,7 @@ def _readable(cuts: CutSet, in_shar: bool) -> Iterator[Cut]:
 
 def rejections(dataset: Dataset) -> Iterator[Rejection]:
     """What ``prepare`` or ``extract`` left out of the folder, if the dataset is one."""
-    path = user_path(dataset.name) / "rejected.jsonl"
-    if not (dataset.files and path.is_file()):
-        return
-    with path.open("rb") as lines:
-        for number, line in enumerate(lines, start=1):
-            try:
-                yield Rejection(**json.loads(line))
-            except (TypeError, ValueError):
-                yield Rejection(f"line {number}", "this line of rejected.jsonl is unreadable")
+    return read_rejections(user_path(dataset.name)) if dataset.files else iter(())
 
 
 def failed_checksum(path: Path) -> str | None:
@@ -146,26 +137,11 @@ def _path(source: object) -> Path:
     return path
 
 
-def _parts(source: Source) -> Mapping[str, CutSet | Path]:
-    if isinstance(source, CutSet):
-        return {"": source}
-    path = _path(source)
-    if not path.is_dir():
-        return {"": path}
-    names = sorted(each.name for each in path.iterdir())
-    if parts := {match[1] or "": path / match[0] for match in map(_MANIFEST.fullmatch, names) if match}:
-        return parts
-    if is_shar(names):
-        return {"": path}
-    if "job.json" in names:
-        raise DataError(f"The extraction in {path} has not finished. Run the same command again to go on.")
-    raise ConfigError(
-        f"{path} has no cuts.jsonl.gz or cuts_<part>.jsonl.gz. Give a folder that `lhotse-ext extract` wrote, "
-        "a cut manifest or a .pt list."
-    )
+def _parts(source: CutsOrPath) -> Mapping[str, CutSet | Path]:
+    return {"": source} if isinstance(source, CutSet) else find_parts(_path(source))
 
 
-def _one(source: Source) -> CutSet | Path:
+def _one(source: CutsOrPath) -> CutSet | Path:
     parts = _parts(source)
     if len(parts) > 1:
         raise ConfigError(f"{source} has the parts {', '.join(parts)}. Give it alone, or one of its manifests.")

@@ -29,12 +29,14 @@ def visible(text: str) -> str:
 
 def verdict(report: Json) -> str:
     counts = Counter(finding["severity"] for finding in report["findings"])
-    word = "NOT READY" if not report["ready"] else "READY AS FAR AS CHECKED" if report["left_out"] else "READY"
+    word = "READY AS FAR AS CHECKED" if report["left_out"] else "READY"
+    if not report["ready"]:
+        word = "NOT READY"
     return f"{word}: " + ", ".join(plural(counts[severity], severity) for severity in SEVERITIES[:2])
 
 
 def consequences(report: Json) -> Lines:
-    """What stands beside the verdict."""
+    """The lines beside the verdict: what training falls back on, what was not checked and what was written."""
     yield from (("Falls back", line) for line in report["fallbacks"])
     yield from (("Not checked", line) for line in report["left_out"])
     if report["written"] == {}:
@@ -44,14 +46,15 @@ def consequences(report: Json) -> Lines:
 
 
 def where(finding: Json) -> str:
-    """Such as ``3 samples, target snac``."""
+    """Say where a finding is, as in ``3 samples, target snac``."""
     count = plural(finding["count"], "sample") if finding["count"] else ""
     return ", ".join(filter(None, [count, f"{finding['part']} {finding['field']}".strip()]))
 
 
 def evidence(finding: Json, most_ids: int) -> Lines:
     if ids := finding["ids"][:most_ids]:
-        yield ("ids", ", ".join(ids) + f" and {finding['count'] - len(ids):,} more" * (finding["count"] > len(ids)))
+        more = finding["count"] - len(ids)
+        yield "ids", ", ".join(ids) + (f" and {more:,} more" if more else "")
     if finding["detail"]:
         yield "first" if finding["count"] > 1 else "found", finding["detail"]
     yield "remedy", finding["remedy"]
@@ -88,13 +91,16 @@ def size(report: Json) -> str:
     found = report["size"]
     if not found["files"]:
         return "nothing on disk"
-    each = found["bytes_per_sample"]
-    share = "which also hold samples that were not read" if each is None else f"{_bytes(each)} a sample"
-    return f"{_bytes(found['bytes'])} in {plural(found['files'], 'file')}" + f", {share}" * bool(report["samples"])
+    total = f"{_bytes(found['bytes'])} in {plural(found['files'], 'file')}"
+    if not report["samples"]:
+        return total
+    if found["bytes_per_sample"] is None:
+        return f"{total}, which also hold samples that were not read"
+    return f"{total}, {_bytes(found['bytes_per_sample'])} a sample"
 
 
 def plural(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'s' * (count != 1)}"
+    return f"1 {noun}" if count == 1 else f"{count:,} {noun}s"
 
 
 def duration(seconds: float) -> str:
@@ -135,7 +141,7 @@ def _codes(found: Json) -> Lines:
     yield from _spread("frames", found["frames"])
     span = "" if found["min"] is None else f", from {found['min']} to {found['max']}"
     yield "form", f"{found['raw_samples']:,} raw and {found['offset_samples']:,} offset samples{span}"
-    misplaced = f"{found['wrong_slot']:,} in a wrong slot, " * bool(found["offset_samples"])
+    misplaced = f"{found['wrong_slot']:,} in a wrong slot, " if found["offset_samples"] else ""
     yield (
         "bad tokens",
         f"{misplaced}{found['out_of_range']:,} out of range, {plural(found['partial_frames'], 'partial frame')}",

@@ -32,7 +32,7 @@ class Distribution:
             self._most = value
 
     def summary(self) -> dict[str, Any] | None:
-        """None without values. The histogram's bars are ``width`` wide, and the first starts at ``start``."""
+        """The statistics, or None if nothing was added. The histogram has bars of ``width``, from ``start`` on."""
         if not self.count:
             return None
         values, counts = np.array(sorted(self._counts.items()), np.float64).T

@@ -47,7 +47,7 @@ def _lines(report: Json) -> Iterator[str]:
 
 def _words(words: list[Json]) -> Iterator[tuple[str, str]]:
     shown = ", ".join("{word} {start:.2f}-{end:.2f}".format(**word) for word in words[:_SHOWN_WORDS])
-    yield "words", shown + " ..." * (len(words) > _SHOWN_WORDS)
+    yield "words", f"{shown} ..." if len(words) > _SHOWN_WORDS else shown
 
 
 def _labelled(lines: Iterable[tuple[str, str]], width: int = _LABEL_WIDTH) -> Iterator[str]:

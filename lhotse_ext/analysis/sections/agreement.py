@@ -71,7 +71,7 @@ class Agreement:
                 detail = f"{in_words:,} against {len(tokens):,}"
                 self._ledger.flag(Check.WORD_TOKENS_AGAINST_TEXT, place, self._part.words_name, detail)
         codes = clip.first("snac")
-        if codes is not None and tokens.max() >= ORPHEUS.audio_start <= codes.values.min():
+        if codes is not None and codes.values.min() >= ORPHEUS.audio_start:
             clashing = tokens[(tokens >= ORPHEUS.audio_start) & (tokens < ORPHEUS.vocab_size)]
             if len(clashing):
                 self._ledger.flag(Check.TEXT_IN_AUDIO_RANGE, place, "text_tokens", f"id {clashing[0]}")
@@ -94,7 +94,7 @@ class Agreement:
 
 
 def compare_samples(ledger: Ledger, parts: Iterable[str]) -> None:
-    """Once every part is read: duplicates, and halves of pairs that stand alone."""
+    """Flag duplicates, and halves of pairs that stand alone. Every part must have been read."""
     for place in ledger.repeated_ids():
         ledger.flag(Check.DUPLICATE_ID, place)
     for part in parts:

@@ -86,9 +86,9 @@ class Alignments:
 
 
 def _written_in_seconds(words: list[Word], end: float, seconds: float) -> bool:
-    """Frames that are not whole numbers, and that all lie within the audio if they are read as seconds."""
+    """Whether the frames are not whole numbers, and would all lie within the audio if they were seconds."""
     frames = (word.end * SNAC_FRAME_RATE for word in words)
-    fits = end * SNAC_FRAME_RATE <= seconds + SLACK < math.inf
+    fits = math.isfinite(seconds) and end * SNAC_FRAME_RATE <= seconds + SLACK
     return fits and any(abs(frame - round(frame)) > 1e-6 for frame in frames)
 
 

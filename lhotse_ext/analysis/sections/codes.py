@@ -24,7 +24,7 @@ _USE_BARS = 64
 
 
 class Codes:
-    """One field of one part."""
+    """The checks and statistics of one field in one part."""
 
     def __init__(self, name: str, ledger: Ledger) -> None:
         self._name, self._ledger = name, ledger
@@ -144,7 +144,7 @@ class Codes:
 
 
 def codebook_use(counts: np.ndarray) -> dict[str, Any]:
-    """Of one level's counts by code. ``by_rank`` is the tokens of equal groups of codes, the commonest first."""
+    """Sum up how often each code of a level occurs. ``by_rank`` counts tokens in groups of codes, commonest first."""
     shares = counts[counts > 0] / max(1, counts.sum())
     return {
         "tokens": int(counts.sum()),

@@ -46,7 +46,7 @@ class Presence:
         self._counts["unaligned"] += bool(clip.text or has_tokens) and not clip.words
 
     def summary(self) -> dict[str, Any]:
-        """Flags what is missing, too."""
+        """Flag what is missing, and give the counts of each field."""
         for name, kind in self._kinds.items():
             if kind:
                 self._ledger.flag_rows(Check.MISSING_FIELD, self._present[name].gaps(self.rows), name)

@@ -1,6 +1,7 @@
 """Text: how long the transcripts are, in any script."""
 
 import re
+from operator import itemgetter
 from typing import Any
 
 from lhotse_ext.analysis.clips import Clip, Place
@@ -12,12 +13,12 @@ _EXAMPLE_CHARACTERS = 200
 
 
 def count_words(text: str) -> int:
-    """What stands between spaces, if it has a letter or digit. In a script without spaces, each letter counts."""
+    """Count what stands between spaces and has a letter or digit. In a script without spaces each letter counts."""
     return sum(1 for word in UNSPACED.sub(r" \g<0> ", text).split() if _WORD_CHARACTER.search(word))
 
 
 def count_letters(text: str) -> int:
-    """Letters and digits."""
+    """The number of letters and digits."""
     return len(_WORD_CHARACTER.findall(text))
 
 
@@ -35,10 +36,9 @@ class Transcripts:
         self._lengths["characters"].add(len(clip.text))
         self._lengths["words"].add(count_words(clip.text))
         self._unspaced += bool(UNSPACED.search(clip.text))
-        for name, sign in (("shortest", -1), ("longest", 1)):
-            if name not in self._examples or sign * (len(clip.text) - self._examples[name]["characters"]) > 0:
-                text = clip.text[:_EXAMPLE_CHARACTERS]
-                self._examples[name] = {"id": place.id, "characters": len(clip.text), "text": text}
+        example = {"id": place.id, "characters": len(clip.text), "text": clip.text[:_EXAMPLE_CHARACTERS]}
+        for name, choose in (("shortest", min), ("longest", max)):
+            self._examples[name] = choose(self._examples.get(name, example), example, key=itemgetter("characters"))
 
     def summary(self) -> dict[str, Any]:
         lengths = {name: each.summary() for name, each in self._lengths.items()}

@@ -24,7 +24,7 @@ _BLOCK_VALUES = 1 << 18  # Converted at a time, so that they stay in the process
 
 
 class Moments(NamedTuple):
-    """Of one array. ``drift`` is the standard deviation over time, averaged over the columns."""
+    """The statistics of one array. ``drift`` is the standard deviation over time, averaged over the columns."""
 
     least: float
     most: float
@@ -34,7 +34,7 @@ class Moments(NamedTuple):
 
 
 class Values:
-    """One field of one part."""
+    """The checks and statistics of one field in one part."""
 
     def __init__(self, name: str, kind: str, ledger: Ledger) -> None:
         self._name, self._kind, self._ledger = name, kind, ledger
@@ -114,7 +114,7 @@ class Values:
 
 
 def moments(values: np.ndarray) -> Moments:
-    """Of a ``(frames, width)`` array. A NaN or an infinity shows in ``least`` or ``most``."""
+    """Measure a ``(frames, width)`` array. A NaN or an infinity shows in ``least`` or ``most``."""
     extremes = []
     sums, squares = np.zeros((2, values.shape[1]))
     step = max(1, _BLOCK_VALUES // values.shape[1])
