@@ -21,8 +21,9 @@ from lhotse.supervision import AlignmentItem
 
 from benchmarks.tables import print_table
 from lhotse_ext.analysis.clips import Clip, Field, Place
+from lhotse_ext.analysis.known_models import SNAC, SNAC_LEVELS
 from lhotse_ext.analysis.ledger import Ledger
-from lhotse_ext.analysis.sections.codes import LEVELS, Codes
+from lhotse_ext.analysis.sections.codes import Codes
 from lhotse_ext.files import write_jsonl
 from lhotse_ext.store import fields
 from lhotse_ext.store.hdf5 import ArrayFile
@@ -48,7 +49,7 @@ print(json.dumps([report.ready, report.samples, imported, peak()]))
 def with_a_loop(clips: list[np.ndarray]) -> list[float]:
     """The same checks and counts in tight plain Python, on lists. Gives each level's perplexity."""
     counts = [[0] * 4096 for _ in range(3)]
-    slots = [(ORPHEUS.audio_start + 4096 * slot, counts[level]) for slot, level in enumerate(LEVELS[7])]
+    slots = [(ORPHEUS.audio_start + 4096 * slot, counts[level]) for slot, level in enumerate(SNAC_LEVELS[7])]
     faulty = set()
     for index, clip in enumerate(clips):
         for position, token in enumerate(clip.tolist()):
@@ -74,7 +75,7 @@ def snac_speed(count: int) -> list[str]:
     seconds = random.lognormal(math.log(9), 0.7, count).clip(0.5, 30)
     clips = [ORPHEUS.codes_to_ids(random.integers(4096, size=(math.ceil(s * SNAC_FRAME_RATE), 7))) for s in seconds]
     samples = [
-        (Place(row, "target", str(row)), Clip(str(row)), Field("snac", clip, "int64", 7, 1 / SNAC_FRAME_RATE))
+        (Place(row, "target", str(row)), Clip(str(row)), Field(SNAC, clip, "int64", 7, 1 / SNAC_FRAME_RATE))
         for row, clip in enumerate(clips)
     ]
     best, results = [math.inf, math.inf], []

@@ -12,6 +12,7 @@ from lhotse_ext.analysis.inputs import CutsOrPath, failed_checksum, open_dataset
 from lhotse_ext.analysis.ledger import Ledger
 from lhotse_ext.analysis.report import Report
 from lhotse_ext.analysis.sections.agreement import compare_samples
+from lhotse_ext.analysis.sections.models import Models
 from lhotse_ext.analysis.survey import survey
 from lhotse_ext.errors import ConfigError
 from lhotse_ext.files import user_path
@@ -49,8 +50,10 @@ def analyze(
     outputs = None if write_clean is None else cleaning.output_paths(dataset, user_path(write_clean))
 
     with closing(Ledger([Check.UNTRAINED_WEIGHTS] if allow_untrained else [])) as ledger:
-        surveys = {part.name: survey(part, ledger, quick) for part in dataset.parts}
+        models = Models(ledger)
+        surveys = {part.name: survey(part, ledger, models, quick) for part in dataset.parts}
         if not quick:
+            models.check()
             compare_samples(ledger, surveys)
         _check_files(dataset, ledger, thorough=not (quick or dataset.shortened))
         findings = ledger.findings()

@@ -38,7 +38,7 @@ class Check(Enum):
     REJECTED_ROWS = "note", "Left out before this dataset was written", "rejected.jsonl has every reason."
 
     # Fields
-    NO_FIELDS = "error", "Nothing has been extracted", "Run `lhotse-ext extract` with --whisper or --snac."
+    NO_FIELDS = "error", "Nothing has been extracted", "Run `lhotse-ext extract` with an extractor."
     MISSING_FIELD = "error", "A required field is missing", _EXTRACT
     EMPTY_FIELD = "error", "A required field is empty", _EXTRACT
     MALFORMED_FIELD = "error", "The field has the wrong type or shape", "Write it as docs/analysis.md says."
@@ -48,7 +48,7 @@ class Check(Enum):
         "Extract again with a published model. For a dry run only, pass --allow-untrained.",
     )
 
-    # Whisper, and other arrays
+    # Embeddings and other values
     NAN = "error", "NaN values", _EXTRACT
     INFINITY = "error", "Infinite values", "Extract again with dtype float32, or leave these samples out."
     HUGE_VALUES = "error", "Values that overflow in half precision", _EXTRACT
@@ -63,7 +63,7 @@ class Check(Enum):
         "Keep only 50 frames for each second of audio.",
     )
 
-    # SNAC
+    # Codes
     PARTIAL_FRAME = "error", "The last frame is incomplete", "Encode the audio again: tokens were lost."
     OUT_OF_RANGE = "error", "Tokens outside the codebook", "Remove padding and markers, or encode again."
     WRONG_SLOT = (
@@ -73,12 +73,17 @@ class Check(Enum):
     )
     MIXED_OFFSETS = "error", "Raw codes and offset tokens are mixed", "Write every sample in one form."
     STORED_OFFSETS = "error", "Offset tokens on a cut", "Store raw codes: the datasets add the offsets."
+    CONSTANT_CODES = (
+        "error",
+        "Every code is the same, so they hold nothing of the audio",
+        "Check the audio and the codec's weights, and extract again.",
+    )
     RAW_CODES = (
         "warning",
         "Raw codes, whose slots cannot be checked",
         "Unless the trainer does so, add 128266 + slot x 4096 to each code.",
     )
-    COLLAPSED_CODEBOOK = "warning", "Hardly any codes are in use", "Check the audio and SNAC's weights."
+    COLLAPSED_CODEBOOK = "warning", "Hardly any codes are in use", "Check the audio and the codec's weights."
 
     # Text
     MISSING_TEXT = (

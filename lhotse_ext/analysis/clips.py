@@ -10,8 +10,8 @@ import torch
 from lhotse.cut import Cut
 
 from lhotse_ext.analysis.catalogue import Check
-
-WHISPER_FRAME_SHIFT = 0.02
+from lhotse_ext.store.provenance import Provenance
+from lhotse_ext.text.tokens import ORPHEUS
 
 
 class Place(NamedTuple):
@@ -35,19 +35,17 @@ class Word(NamedTuple):
 class Field:
     """An array that could be read. It is not empty, and time is its first axis.
 
-    :param kind: the extractor's name, such as ``"whisper"`` or ``"snac"``; empty if there is none.
-    :param values: SNAC codes are flat, frame after frame, as the last frame may be incomplete.
+    :param provenance: what it is. It names no extractor for an array of the user's own.
+    :param values: codes are flat, frame after frame, as the last frame may be incomplete.
     :param width: values in a frame.
     :param frame_shift: seconds between frames; None for one value a clip.
-    :param info: the provenance, if the input keeps one.
     """
 
-    kind: str
+    provenance: Provenance
     values: np.ndarray
     dtype: str
     width: int
     frame_shift: float | None
-    info: Mapping[str, Any] = field(default_factory=dict)
 
     @property
     def frames(self) -> int:
@@ -59,14 +57,15 @@ class Clip:
     """A cut, or the question or the answer of a ``.pt`` item.
 
     :param duration: of the audio in seconds, where the input states it.
-    :param kinds: every field that the clip has, readable or not, with its kind.
+    :param declared: every field that the clip has, readable or not, with its provenance.
     :param faults: what went wrong while reading: the check, the field and the detail.
     :param files: where its arrays are stored.
+    :param is_padded: its embeddings fill Whisper's whole window, so they do not tell how long it is.
     """
 
     id: str
     duration: float | None = None
-    kinds: dict[str, str] = field(default_factory=dict)
+    declared: dict[str, Provenance] = field(default_factory=dict)
     fields: dict[str, Field] = field(default_factory=dict)
     text: str = ""
     text_tokens: np.ndarray | None = None
@@ -74,9 +73,17 @@ class Clip:
     faults: list[tuple[Check, str, str]] = field(default_factory=list)
     files: list[str] = field(default_factory=list)
     cut: Cut | None = None
+    is_padded: bool = False
 
-    def first(self, kind: str) -> Field | None:
-        return next((each for each in self.fields.values() if each.kind == kind), None)
+    @property
+    def codes(self) -> list[Field]:
+        """The fields that hold a codec's codes."""
+        return [each for each in self.fields.values() if each.provenance.is_codes]
+
+    @property
+    def has_offsets(self) -> bool:
+        """Whether its codes are Orpheus's token ids, and not raw."""
+        return any(each.values.min() >= ORPHEUS.audio_start for each in self.codes)
 
     @property
     def seconds(self) -> float | None:
@@ -102,14 +109,14 @@ class Part:
 
     :param name: ``""``, a side (``"source"`` or ``"target"``), a split, or both, as in ``"train_source"``.
     :param clips: reads the part. It raises :class:`UnreadablePart` where it cannot go on.
-    :param required: the fields that the format demands, with their kinds.
+    :param required: the fields that the format demands.
     :param text_name: what the input calls the transcript.
     :param words_name: what the input calls the alignment.
     """
 
     name: str
     clips: Callable[[], Iterable[Clip]]
-    required: Mapping[str, str] = field(default_factory=dict)
+    required: Mapping[str, Provenance] = field(default_factory=dict)
     text_name: str = "text"
     words_name: str = "words"
 

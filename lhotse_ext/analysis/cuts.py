@@ -1,9 +1,8 @@
 """Reading a cut, with all its arrays, as a clip."""
 
 import math
-from collections.abc import Mapping
 from numbers import Real
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 import numpy as np
 from lhotse import Features
@@ -11,11 +10,11 @@ from lhotse.array import Array, TemporalArray
 from lhotse.cut import Cut, MixedCut, PaddingCut
 
 from lhotse_ext.analysis.catalogue import Check
-from lhotse_ext.analysis.clips import WHISPER_FRAME_SHIFT, Clip, Field, as_array, malformed
+from lhotse_ext.analysis.clips import Clip, Field, as_array, malformed
+from lhotse_ext.analysis.known_models import SNAC_LEVELS, completed, is_snac, is_whisper
 from lhotse_ext.analysis.supervisions import read_supervisions
-from lhotse_ext.errors import DataError
-from lhotse_ext.store.fields import FORMAT, load_field_through_hdf5
-from lhotse_ext.text.tokens import SNAC_FRAME_RATE
+from lhotse_ext.store import fields
+from lhotse_ext.store.provenance import Provenance
 
 Manifest: TypeAlias = Array | TemporalArray | Features
 
@@ -40,9 +39,8 @@ def read_clip(cut: Cut) -> Clip:
         ):
             features = None
         for name, manifest in [*custom.items(), ("features", features)]:
-            if isinstance(manifest, Manifest) and name not in clip.kinds:
-                info = custom.get(f"{name}_info")
-                _read_field(clip, plain, name, manifest, info if isinstance(info, dict) else {})
+            if isinstance(manifest, Manifest) and name not in clip.declared:
+                _read_field(clip, plain, name, manifest, Provenance.of(track, name))
     read_supervisions(clip, plain)
     return clip
 
@@ -53,67 +51,76 @@ def _spoken_tracks(cut: Cut) -> list[Cut]:
     return [] if isinstance(cut, PaddingCut) else [cut]
 
 
-def _read_field(clip: Clip, cut: Cut, name: str, manifest: Manifest, info: Mapping[str, Any]) -> None:
-    unlabelled = manifest.type if isinstance(manifest, Features) else name * (name in ("whisper", "snac"))
-    kind = clip.kinds[name] = str(info.get("extractor") or unlabelled)
+def _read_field(clip: Clip, cut: Cut, name: str, manifest: Manifest, recorded: Provenance) -> None:
+    if isinstance(manifest, Features):
+        provenance = completed(Provenance({"extractor": manifest.type}), manifest.type, manifest.num_features)
+    else:
+        provenance = completed(recorded, name, manifest.shape[-1] if manifest.shape else 0)
+    clip.declared[name] = provenance
+    is_extracted = bool(provenance.extractor)
     stored = manifest.array if isinstance(manifest, TemporalArray) else manifest
     if stored.storage_path:
         one_file_each = stored.storage_type.endswith("_files")
         clip.files.append(f"{stored.storage_path}/{stored.storage_key}" if one_file_each else stored.storage_path)
-    if info and info.get("format") != FORMAT:
-        clip.faults.append((Check.NEWER_FORMAT, name, f"format {info.get('format')!r}"))
-        return
     try:
         if isinstance(manifest, Features):
             loaded = cut.load_features()
-        elif kind or info:
-            loaded = load_field_through_hdf5(cut, name)
+        elif provenance.entries:
+            loaded = fields.load_field_through_hdf5(cut, name)
         else:  # The user's own array, which may well end a frame before its audio, as wav2vec's do.
             loaded = cut.load_custom(name)
     except MemoryError:
         raise
     except Exception as error:  # Each of Lhotse's storage back ends raises its own types.
-        clip.faults.append(_reading_fault(name, error, stored.storage_path))
+        check, detail = _reading_fault(error, stored.storage_path)
+        clip.faults.append((check, name, detail))
         return
 
     values = as_array(loaded)
-    if not kind and (values is None or values.dtype == np.uint8):  # Bytes that only their writer can judge.
-        del clip.kinds[name]
-        return
-    if values is not None and not values.size:
-        clip.faults += [(Check.EMPTY_FIELD, name, f"shape {values.shape}")] if kind else []
-    elif expected := _unmet_form(kind, values):
+    if not is_extracted and (values is None or values.dtype == np.uint8):  # Bytes that only their writer can judge.
+        del clip.declared[name]
+    elif values is not None and not values.size:
+        if is_extracted:
+            clip.faults.append((Check.EMPTY_FIELD, name, f"shape {values.shape}"))
+    elif values is None:
+        clip.faults.append(malformed(name, loaded, "an array of numbers"))
+    elif expected := _unmet_form(provenance, values):
         clip.faults.append(malformed(name, loaded, expected))
-    elif values is not None:
-        timed = not isinstance(manifest, Array)
-        values = np.moveaxis(values, getattr(manifest, "temporal_dim", 0), 0) if not kind else values
-        width = values[0].size if timed or values.ndim > 1 else values.size
-        shift = info.get("frame_shift") or _usual_shift(kind, width) or getattr(manifest, "frame_shift", None)
-        values = values.reshape(-1) if kind == "snac" else values
-        clip.fields[name] = Field(kind, values, values.dtype.name, width, shift, info)
+    else:
+        clip.fields[name] = _field(provenance, manifest, values)
 
 
-def _reading_fault(name: str, error: Exception, path: object) -> tuple[Check, str, str]:
-    """``load_field`` raises a DataError with a cause for a bad file, and one without for a stale field."""
-    cause = error.__cause__ if isinstance(error, DataError) else error
-    if cause is None:
-        return Check.STALE_FIELD, name, str(error).rpartition("is stale: ")[2].partition(". ")[0]
-    if isinstance(cause, FileNotFoundError) or "No such file" in str(cause):
-        return Check.MISSING_SHARD, name, str(path)
-    check = Check.DAMAGED_SHARD if isinstance(error, DataError) else Check.UNREADABLE_FIELD
-    return check, name, f"{path} ({' '.join(str(cause).split()):.150})"
+def _field(provenance: Provenance, manifest: Manifest, values: np.ndarray) -> Field:
+    if not provenance.extractor:
+        values = np.moveaxis(values, getattr(manifest, "temporal_dim", 0), 0)
+    is_one_vector = isinstance(manifest, Array) and values.ndim == 1 and not provenance.is_codes
+    width = values.size if is_one_vector else values[0].size
+    frame_shift = provenance.frame_shift or getattr(manifest, "frame_shift", None)
+    if provenance.is_codes:
+        values = values.reshape(-1)
+    return Field(provenance, values, values.dtype.name, width, frame_shift)
 
 
-def _unmet_form(kind: str, values: np.ndarray | None) -> str | None:
-    if kind == "whisper" and (values is None or values.ndim != 2 or values.dtype.kind != "f"):
+def _reading_fault(error: Exception, path: object) -> tuple[Check, str]:
+    """The check that an error in reading an array stands for, and its detail."""
+    if isinstance(error, fields.StaleFieldError):
+        return Check.STALE_FIELD, error.change
+    if isinstance(error, fields.NewerFormatError):
+        return Check.NEWER_FORMAT, str(error)
+    if isinstance(error, fields.MissingShardError | FileNotFoundError):
+        return Check.MISSING_SHARD, str(path)
+    check = Check.DAMAGED_SHARD if isinstance(error, fields.DamagedShardError) else Check.UNREADABLE_FIELD
+    cause = " ".join(str(error.__cause__ or error).split())
+    return check, f"{path} ({cause:.150})"
+
+
+def _unmet_form(provenance: Provenance, values: np.ndarray) -> str | None:
+    """The form that the array should have, if it does not."""
+    is_float = values.dtype.kind == "f"
+    if is_whisper(provenance) and (values.ndim != 2 or not is_float):
         return "floats of shape (frames, width)"
-    if kind == "snac" and (values is None or values.shape[1:] not in ((7,), (15,)) or values.dtype.kind == "f"):
+    if is_snac(provenance) and (values.ndim != 2 or is_float or values.shape[1] not in SNAC_LEVELS):
         return "integers of shape (frames, 7) or (frames, 15)"
+    if provenance.is_codes and (values.ndim > 2 or is_float):
+        return "integers of shape (frames, slots)"
     return None
-
-
-def _usual_shift(kind: str, width: int) -> float | None:
-    """For arrays without a provenance, whose manifest may assume a wrong rate."""
-    if kind == "whisper":
-        return WHISPER_FRAME_SHIFT
-    return 1 / SNAC_FRAME_RATE if (kind, width) == ("snac", 7) else None

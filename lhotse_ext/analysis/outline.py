@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from lhotse_ext.analysis.catalogue import SEVERITIES
-from lhotse_ext.analysis.sections.values import WHISPER_WIDTHS
+from lhotse_ext.analysis.known_models import WHISPER, WHISPER_WIDTHS
 
 Json = Mapping[str, Any]
 Lines = Iterator[tuple[str, str]]
@@ -63,9 +63,8 @@ def evidence(finding: Json, most_ids: int) -> Lines:
 def sections(part: Json) -> Iterator[tuple[str, list[tuple[str, str]]]]:
     """A part's sections that have anything to say: a title, and labelled lines."""
     every = [("Fields", _fields(part))]
-    every += [(f"Whisper: {field}", _values(each, True)) for field, each in part["whisper"].items()]
-    every += [(f"SNAC: {field}", _codes(each)) for field, each in part["snac"].items()]
-    every += [(f"Array: {field}", _values(each, False)) for field, each in part["other"].items()]
+    every += [(f"Values: {field}", _values(each)) for field, each in part["values"].items()]
+    every += [(f"Codes: {field}", _codes(each)) for field, each in part["codes"].items()]
     every += [("Text", _text(part["text"])), ("Alignments", _alignments(part["alignments"]))]
     every += [("Across fields", _across(part["across"]))]
     return ((title, found) for title, lines in every if (found := list(lines)))
@@ -121,13 +120,19 @@ def _fields(part: Json) -> Lines:
     yield from _spread("seconds", part["seconds"], ",.2f")
 
 
-def _values(found: Json, is_whisper: bool) -> Lines:
-    models = [f"{name} (width {width or 'unknown'})" if is_whisper else name for name, width in found["models"].items()]
-    if is_whisper and not models:
-        fitting = [name for name, width in WHISPER_WIDTHS.items() if str(width) in found["widths"]]
-        models = ["not recorded" + f"; the width is that of Whisper {' and '.join(fitting)}" * bool(fitting)]
+def _model(found: Json) -> Lines:
+    models = [f"{name} (width {width})" if width else name for name, width in found["models"].items()]
     if models:
         yield "model", ", ".join(models)
+    elif found["extractor"] == WHISPER.extractor:
+        fitting = " and ".join(name for name, width in WHISPER_WIDTHS.items() if str(width) in found["widths"])
+        yield "model", f"not recorded; the width is that of Whisper {fitting}" if fitting else "not recorded"
+    elif found["extractor"]:
+        yield "extractor", str(found["extractor"])
+
+
+def _values(found: Json) -> Lines:
+    yield from _model(found)
     yield "form", f"{_shares(found['dtypes'])}, width {_shares(found['widths'])}"
     yield from _spread("frames", found["frames"])
     if found["values"]:
@@ -136,6 +141,7 @@ def _values(found: Json, is_whisper: bool) -> Lines:
 
 
 def _codes(found: Json) -> Lines:
+    yield from _model(found)
     frames = f"{found['frames']['total']:,} frames of {found['slots']}"
     yield "tokens", f"{found['tokens']:,} in {frames}, which hold {duration(found['seconds'])}"
     yield from _spread("frames", found["frames"])

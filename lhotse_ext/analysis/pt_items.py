@@ -7,20 +7,23 @@ import numpy as np
 import torch
 
 from lhotse_ext.analysis.catalogue import Check
-from lhotse_ext.analysis.clips import WHISPER_FRAME_SHIFT, Clip, Field, Part, Word, as_array, malformed
+from lhotse_ext.analysis.clips import Clip, Field, Part, Word, as_array, malformed
+from lhotse_ext.analysis.known_models import SNAC, WHISPER
+from lhotse_ext.store.provenance import Provenance
 from lhotse_ext.text.tokens import ORPHEUS, SNAC_FRAME_RATE
 
 Item = Mapping[str, Any]
 
 _FEATURES, _TOKENS, _WORDS = "whisper_features", "snac_tokens", "word_alignments"
+_WINDOW_FRAMES = 1500
 _WORD_KEYS = ("word", "start_frame", "end_frame")
 
 
 def parts_of(items: list[dict[str, Any]]) -> list[Part]:
     """The questions and the answers."""
     return [
-        Part("source", lambda: map(_question, ids_of(items), items), {_FEATURES: "whisper"}, "text", _WORDS),
-        Part("target", lambda: map(_answer, ids_of(items), items), {_TOKENS: "snac"}, "answer", _WORDS),
+        Part("source", lambda: map(_question, ids_of(items), items), {_FEATURES: WHISPER}, "text", _WORDS),
+        Part("target", lambda: map(_answer, ids_of(items), items), {_TOKENS: SNAC}, "answer", _WORDS),
     ]
 
 
@@ -32,17 +35,18 @@ def ids_of(items: list[dict[str, Any]]) -> list[str]:
 
 def _question(clip_id: str, item: Item) -> Clip:
     clip = _clip(clip_id, item, "text")
-    if (values := _array(clip, item, _FEATURES, "whisper")) is not None:
+    if (values := _array(clip, item, _FEATURES, WHISPER)) is not None:
         dtype = str(getattr(item[_FEATURES], "dtype", values.dtype)).removeprefix("torch.")
-        clip.fields[_FEATURES] = Field("whisper", values, dtype, values.shape[1], WHISPER_FRAME_SHIFT)
+        clip.fields[_FEATURES] = Field(WHISPER, values, dtype, values.shape[1], WHISPER.frame_shift)
+        clip.is_padded = len(values) == _WINDOW_FRAMES
     return clip
 
 
 def _answer(clip_id: str, item: Item) -> Clip:
     clip = _clip(clip_id, item, "answer")
-    if (values := _array(clip, item, _TOKENS, "snac")) is not None:
-        info = {"untrained": item.get("untrained") is True}
-        clip.fields[_TOKENS] = Field("snac", values, values.dtype.name, ORPHEUS.slots, 1 / SNAC_FRAME_RATE, info)
+    if (values := _array(clip, item, _TOKENS, SNAC)) is not None:
+        provenance = Provenance(SNAC.to_dict() | {"untrained": item.get("untrained") is True})
+        clip.fields[_TOKENS] = Field(provenance, values, values.dtype.name, ORPHEUS.slots, SNAC.frame_shift)
     clip.set_text_tokens(item.get("text_tokens"))
     _read_words(clip, item.get(_WORDS))
     return clip
@@ -55,14 +59,15 @@ def _clip(clip_id: str, item: Item, text_key: str) -> Clip:
     return Clip(clip_id, faults=[malformed(text_key, text, "a string")])
 
 
-def _array(clip: Clip, item: Item, key: str, kind: str) -> np.ndarray | None:
+def _array(clip: Clip, item: Item, key: str, provenance: Provenance) -> np.ndarray | None:
     if (value := item.get(key)) is None:
         return None
-    clip.kinds[key] = kind
+    clip.declared[key] = provenance
     values = as_array(value)
-    dimensions, types, expected = (
-        (2, "f", "floats of shape (frames, width)") if kind == "whisper" else (1, "iu", "flat integers")
-    )
+    if provenance.is_codes:
+        dimensions, types, expected = 1, "iu", "flat integers"
+    else:
+        dimensions, types, expected = 2, "f", "floats of shape (frames, width)"
     if values is not None and not values.size:
         clip.faults.append((Check.EMPTY_FIELD, key, f"shape {values.shape}"))
     elif values is None or values.ndim != dimensions or values.dtype.kind not in types:
@@ -78,9 +83,8 @@ def _read_words(clip: Clip, entries: Any) -> None:
     if not isinstance(entries, list | tuple) or not all(isinstance(entry, dict) for entry in entries):
         clip.faults.append(malformed(_WORDS, entries, "a list of dicts"))
         return
-    words, codes = [], clip.first("snac")
-    has_offsets = codes is not None and codes.values.min() >= ORPHEUS.audio_start
-    audio_ids = range(ORPHEUS.audio_start, ORPHEUS.vocab_size) if has_offsets else range(0)
+    words = []
+    audio_ids = range(ORPHEUS.audio_start, ORPHEUS.vocab_size) if clip.has_offsets else range(0)
     for index, entry in enumerate(entries):
         if missing := [key for key in _WORD_KEYS if entry.get(key) is None]:
             clip.faults.append((Check.MISSING_KEYS, _WORDS, f"word {index} lacks {' and '.join(missing)}"))

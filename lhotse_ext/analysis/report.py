@@ -61,15 +61,19 @@ class Report:
     def write_json(self, path: str | os.PathLike[str]) -> None:
         _write(user_path(path), json.dumps(self.to_dict(), indent=2, allow_nan=False) + "\n")
 
-    def write_html(self, path: str | os.PathLike[str], snac: str | os.PathLike[str] | None = None) -> None:
-        """Write one page that needs no other file, with plots and the first samples' audio.
+    def write_html(
+        self, path: str | os.PathLike[str], snac: str | os.PathLike[str] | None = None, *, decode: bool = False
+    ) -> None:
+        """Write one page that needs no other file, with plots and audio.
 
-        :param snac: a SNAC model's hub name or folder. With it the samples' codes can be played too, which is
-            the only audio that a ``.pt`` list has.
+        :param snac: a SNAC model's hub name or folder, to play SNAC codes with. A ``.pt`` list names no model
+            and has no other audio.
+        :param decode: also play the first samples' codes, through the models that made them.
         """
-        from lhotse_ext.analysis import page
+        from lhotse_ext.analysis import page, players
 
-        _write(user_path(path), page.render(self.to_dict(), self._sounds, os.fspath(snac) if snac else None))
+        decoders = players.Decoders(os.fspath(snac) if snac else None, decode)
+        _write(user_path(path), page.render(self.to_dict(), self._sounds, decoders))
 
     def __str__(self) -> str:
         return self.to_text()

@@ -24,7 +24,8 @@ _DATA_SUFFIXES = (".jsonl", ".gz", ".pt", ".pth", ".h5")
 @click.option("--allow-untrained", is_flag=True, help="Make untrained weights a warning, not an error.")
 @click.option("--json", "json_file", type=_REPORT, help="Write the report as JSON; with -, print only that.")
 @click.option("--html", "html_file", type=_REPORT, help="Write the report as one page, with plots and audio.")
-@click.option("--snac", metavar="MODEL", help="Decode the first samples' codes for the page.")
+@click.option("--decode", is_flag=True, help="Also play the first samples' codes on the page, through their own codec.")
+@click.option("--snac", metavar="MODEL", help="Play SNAC codes on the page through this model.")
 @click.option(
     "--write-clean",
     type=click.Path(path_type=Path),
@@ -37,6 +38,7 @@ def analyze(
     json_file: Path | None,
     html_file: Path | None,
     snac: str | None,
+    decode: bool,
     **options: Any,
 ) -> None:
     """Check that a dataset is ready to train on. Exit status: 0 if it is, 1 if it is not.
@@ -47,8 +49,8 @@ def analyze(
     data = path or named_path
     if data is None or (path and named_path):
         raise click.UsageError("Give the dataset once, as PATH or as --path FILE.")
-    if snac and not html_file:
-        raise click.UsageError("--snac decodes audio for the page, so it needs --html FILE.")
+    if (snac or decode) and not html_file:
+        raise click.UsageError("--decode and --snac make audio for the page, so they need --html FILE.")
     inputs = {each.resolve() for each in (data, target_cuts) if each}
     for file in filter(None, (json_file, html_file)):
         # As in `--json questions.jsonl.gz answers.jsonl.gz`, where --json was taken for a flag.
@@ -63,7 +65,7 @@ def analyze(
         if json_file:
             report.write_json(json_file)
     if html_file:
-        report.write_html(html_file, snac)
+        report.write_html(html_file, snac, decode=decode)
     sys.exit(0 if report.ready else 1)
 
 

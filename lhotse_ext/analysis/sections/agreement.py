@@ -8,6 +8,7 @@ import numpy as np
 
 from lhotse_ext.analysis.catalogue import Check
 from lhotse_ext.analysis.clips import Clip, Field, Part, Place
+from lhotse_ext.analysis.known_models import fits_duration, is_whisper
 from lhotse_ext.analysis.ledger import Ledger
 from lhotse_ext.analysis.sections.alignments import SLACK, WRONG_RATE, has_possible_times
 from lhotse_ext.analysis.sections.transcripts import count_letters, count_words
@@ -33,7 +34,7 @@ class Agreement:
 
     def add(self, place: Place, clip: Clip) -> None:
         for name, field in clip.fields.items():
-            if field.kind:
+            if field.provenance.extractor:
                 self._check_field(place, clip, name, field)
         if clip.text_tokens is not None:
             self._check_tokens(place, clip, clip.text_tokens)
@@ -45,15 +46,10 @@ class Agreement:
 
     def _check_field(self, place: Place, clip: Clip, name: str, field: Field) -> None:
         self._ledger.enter_array(place, name, _digest(field))
-        # The weights' hash decides, as one model may be loaded under several names.
-        keys = ("weights" if field.info.get("weights") else "model", "layer", "window", "precision", "prompt_duration")
-        if settings := [f"{key} {field.info[key]}" for key in keys if field.info.get(key) is not None]:
-            self._ledger.vote(Check.MIXED_MODELS, place, name, f"{field.kind} {', '.join(settings)}")
         if clip.duration and field.frame_shift:
             expected = clip.duration / field.frame_shift
             self._ratios["frames_to_audio"].add(field.frames / expected)
-            padding = 4 if (field.kind, field.width) == ("snac", 15) else 1
-            if not expected - 1 < field.frames < expected + padding + 0.5:  # Truncating a cut rounds again.
+            if not fits_duration(field.provenance, field.width, field.frames, expected):
                 detail = f"{field.frames:,} frames, but {clip.duration:.2f} s make {expected:,.1f}"
                 self._ledger.flag(Check.FRAMES_AGAINST_DURATION, place, name, detail)
 
@@ -70,8 +66,7 @@ class Agreement:
             if _far_apart(in_words, len(tokens), _SPECIAL_TOKENS):
                 detail = f"{in_words:,} against {len(tokens):,}"
                 self._ledger.flag(Check.WORD_TOKENS_AGAINST_TEXT, place, self._part.words_name, detail)
-        codes = clip.first("snac")
-        if codes is not None and codes.values.min() >= ORPHEUS.audio_start:
+        if clip.has_offsets:
             clashing = tokens[(tokens >= ORPHEUS.audio_start) & (tokens < ORPHEUS.vocab_size)]
             if len(clashing):
                 self._ledger.flag(Check.TEXT_IN_AUDIO_RANGE, place, "text_tokens", f"id {clashing[0]}")
@@ -112,8 +107,8 @@ def _far_apart(found: int, expected: int, allowance: int = 0) -> bool:
 
 
 def _digest(field: Field) -> bytes:
-    """Of all the codes, or of embeddings' evenly spaced frames: each depends on the whole of its window."""
-    step = max(1, field.values.size // _DIGEST_VALUES) if field.kind == "whisper" else 1
+    """A hash of the array. Of Whisper's frames a few are enough, since each depends on the whole of its window."""
+    step = max(1, field.values.size // _DIGEST_VALUES) if is_whisper(field.provenance) else 1
     digest = hashlib.sha256(str(field.values.shape).encode())
     digest.update(field.values[::step].tobytes())
     return digest.digest()[:12]

@@ -1,8 +1,9 @@
-"""SNAC: every token against its own slot, and how the codebooks are used.
+"""Codes of any codec: every token against its own slot, and how the codebooks are used.
 
 A clip has only a few hundred tokens, too few to repay NumPy's cost for each call, so clips are checked in batches.
 """
 
+import math
 from collections import Counter
 from typing import Any
 
@@ -10,15 +11,14 @@ import numpy as np
 
 from lhotse_ext.analysis.catalogue import Check
 from lhotse_ext.analysis.clips import Clip, Field, Place
+from lhotse_ext.analysis.known_models import levels
 from lhotse_ext.analysis.ledger import Ledger
-from lhotse_ext.analysis.tallies import Distribution, Rows
+from lhotse_ext.analysis.sections.forms import Forms
+from lhotse_ext.analysis.tallies import Rows
 from lhotse_ext.text.tokens import ORPHEUS
 
-#: By the slots in a frame, the level of each slot.
-LEVELS = {7: (0, 1, 2, 2, 1, 2, 2), 15: (0, 1, 2, 3, 3, 2, 3, 3, 1, 2, 3, 3, 2, 3, 3)}
-
 _BATCH_TOKENS = 1 << 15
-_LEAST_PERPLEXITY = 16
+_LEAST_CONSTANT_TOKENS = 25  # Fewer may be equal by chance, in a short pause.
 _ENOUGH_TOKENS = 500  # Of a level, before a low perplexity means anything.
 _USE_BARS = 64
 
@@ -28,11 +28,13 @@ class Codes:
 
     def __init__(self, name: str, ledger: Ledger) -> None:
         self._name, self._ledger = name, ledger
-        self._frames, self._rows = Distribution(), Rows()
+        self._forms, self._rows = Forms(name, ledger), Rows()
+        self._constant = Rows()
         self._tokens, self._seconds = 0, 0.0
         self._totals: Counter[str] = Counter()
         self._extremes: list[int] = []
         self._histograms: dict[tuple[int, int], np.ndarray] = {}  # By slots and codebook size.
+        self._levels: dict[int, tuple[int, ...]] = {}  # By slots.
         self._form = (ORPHEUS.slots, ORPHEUS.codebook_size)
         self._on_cuts = False
         self._places: list[Place] = []
@@ -42,7 +44,7 @@ class Codes:
     def add(self, place: Place, clip: Clip, field: Field) -> None:
         tokens, slots = field.values, field.width
         frames, extra = divmod(len(tokens), slots)
-        self._frames.add(frames)
+        self._forms.add(field)
         self._rows.add(place.row)
         self._tokens += len(tokens)
         self._seconds += frames * (field.frame_shift or 0)
@@ -53,8 +55,10 @@ class Codes:
             tokens = tokens[:-extra]
         if clip.cut is not None:
             self._on_cuts = True
-            self._ledger.vote(Check.DIFFERING_WIDTH, place, self._name, f"{slots} slots")
-        form = (slots, field.info.get("codebook_size") or ORPHEUS.codebook_size)
+            self._forms.check_width(place, field)
+        if slots not in self._levels:
+            self._levels[slots] = levels(field.provenance, slots)
+        form = (slots, field.provenance.codebook_size or ORPHEUS.codebook_size)
         if form != self._form or self._batch_tokens >= _BATCH_TOKENS:
             self._check_batch()
             self._form = form
@@ -65,25 +69,36 @@ class Codes:
 
     def summary(self) -> dict[str, Any]:
         self._check_batch()
-        histogram = max(self._histograms.values(), key=np.sum, default=np.zeros((ORPHEUS.slots, 1), int))
-        levels = np.array(LEVELS[len(histogram)])
-        uses = [codebook_use(histogram[levels == level].sum(axis=0)) for level in range(levels.max() + 1)]
-        for level, use in enumerate(uses):
-            if use["tokens"] >= _ENOUGH_TOKENS and use["perplexity"] < _LEAST_PERPLEXITY:
-                detail = f"level {level} has perplexity {use['perplexity']:.1f} over the whole part"
-                self._ledger.flag_rows(Check.COLLAPSED_CODEBOOK, self._rows.runs(), self._name, detail)
-                break
+        # Where forms are mixed, the statistics are those of the commonest.
+        histogram = max(self._histograms.values(), key=np.sum, default=np.zeros((self._form[0], 1), int))
+        level_of_slot = np.array(self._levels[len(histogram)])
+        uses = [codebook_use(histogram[level_of_slot == level].sum(axis=0)) for level in np.unique(level_of_slot)]
+        self._check_use(uses)
         totals = ("partial_frames", "raw_samples", "offset_samples", "out_of_range", "wrong_slot")
         return {
+            **self._forms.summary(),
             "slots": len(histogram),
             "tokens": self._tokens,
-            "frames": self._frames.summary(),
             "seconds": self._seconds,
             "min": min(self._extremes, default=None),
             "max": max(self._extremes, default=None),
             **{name: self._totals[name] for name in totals},
             "levels": uses,
+            "values": _statistics(histogram.sum(axis=0)),
         }
+
+    def _check_use(self, uses: list[dict[str, Any]]) -> None:
+        if self._tokens >= _LEAST_CONSTANT_TOKENS and len(set(self._extremes)) == 1:
+            self._constant = self._rows  # Also the clips that are too short to be judged alone.
+        self._ledger.flag_rows(Check.CONSTANT_CODES, self._constant.runs(), self._name)
+        if len(self._constant) == len(self._rows):
+            return
+        for level, use in enumerate(uses):
+            least_perplexity = math.sqrt(use["codes"]) / 4  # 16 for SNAC's 4,096 codes.
+            if use["tokens"] >= _ENOUGH_TOKENS and use["perplexity"] < least_perplexity:
+                detail = f"level {level} has perplexity {use['perplexity']:.1f} over the whole part"
+                self._ledger.flag_rows(Check.COLLAPSED_CODEBOOK, self._rows.runs(), self._name, detail)
+                return
 
     def _check_batch(self) -> None:
         if not self._batch:
@@ -92,12 +107,17 @@ class Codes:
         lengths = np.array([len(each) for each in self._batch])
         starts = np.cumsum(lengths) - lengths
         tokens = np.concatenate(self._batch, dtype=np.int64, casting="unsafe")
-        least, most = int(tokens.min()), int(tokens.max())
+        lowest, highest = np.minimum.reduceat(tokens, starts), np.maximum.reduceat(tokens, starts)
+        for index in np.flatnonzero((lowest == highest) & (lengths >= _LEAST_CONSTANT_TOKENS)):
+            self._constant.add(self._places[index].row)
+        least, most = int(lowest.min()), int(highest.max())
         self._extremes = [min([least, *self._extremes]), max([most, *self._extremes])]
 
         # A token's bin is slot x size + code. A clip has offsets if most of its tokens do.
         slot_starts = np.tile(np.arange(slots) * size, len(tokens) // slots)
-        if least >= ORPHEUS.audio_start:
+        if size > ORPHEUS.audio_start:  # Raw codes of so large a codebook reach into the offset ids.
+            offset, bins = np.zeros(len(lengths), bool), tokens + slot_starts
+        elif least >= ORPHEUS.audio_start:
             offset, bins = np.ones(len(lengths), bool), tokens - ORPHEUS.audio_start
         else:
             offset = 2 * np.add.reduceat(tokens >= ORPHEUS.audio_start, starts, dtype=np.int32) > lengths
@@ -151,5 +171,15 @@ def codebook_use(counts: np.ndarray) -> dict[str, Any]:
         "codes": len(counts),
         "used": len(shares),
         "perplexity": float(np.exp(-(shares * np.log(shares)).sum())) if len(shares) else 0.0,
-        "by_rank": [int(group.sum()) for group in np.array_split(np.sort(counts)[::-1], _USE_BARS)],
+        "by_rank": [int(group.sum()) for group in np.array_split(np.sort(counts)[::-1], min(_USE_BARS, len(counts)))],
     }
+
+
+def _statistics(counts: np.ndarray) -> dict[str, float] | None:
+    """The mean, spread and extremes of the valid codes, from how often each occurs."""
+    codes = np.flatnonzero(counts)
+    if not len(codes):
+        return None
+    mean = np.average(codes, weights=counts[codes])
+    std = math.sqrt(np.average((codes - mean) ** 2, weights=counts[codes]))
+    return {"mean": float(mean), "std": std, "min": float(codes[0]), "max": float(codes[-1])}

@@ -9,6 +9,7 @@ from lhotse_ext.analysis.clips import Clip, Part, Place
 from lhotse_ext.analysis.ledger import Ledger
 from lhotse_ext.analysis.tallies import Rows
 from lhotse_ext.store.parts import side_of
+from lhotse_ext.store.provenance import Provenance
 
 
 class Presence:
@@ -17,7 +18,7 @@ class Presence:
     def __init__(self, part: Part, ledger: Ledger) -> None:
         self._part, self._ledger = part, ledger
         self.rows = range(0)
-        self._kinds = dict(part.required)
+        self._declared = dict(part.required)
         self._present: dict[str, Rows] = defaultdict(Rows)
         self._usable: Counter[str] = Counter()
         self._bytes: Counter[str] = Counter()
@@ -26,14 +27,15 @@ class Presence:
 
     def add(self, place: Place, clip: Clip) -> None:
         self.rows = range(self.rows.start if self.rows else place.row, place.row + 1)
-        for name, kind in clip.kinds.items():
-            self._kinds[name] = self._kinds.get(name) or kind
+        for name, provenance in clip.declared.items():
+            if name not in self._declared or not self._declared[name].extractor:
+                self._declared[name] = provenance
             self._present[name].add(place.row)
         for name, field in clip.fields.items():
             self._usable[name] += 1
             self._bytes[name] += field.values.size * (2 if field.dtype == "bfloat16" else field.values.itemsize)
-            if field.info.get("untrained"):
-                self._ledger.flag(Check.UNTRAINED_WEIGHTS, place, name, str(field.info.get("model") or ""))
+            if field.provenance.untrained:
+                self._ledger.flag(Check.UNTRAINED_WEIGHTS, place, name, str(field.provenance.model or ""))
         has_tokens = clip.text_tokens is not None
         if clip.text or has_tokens:
             self._with_text.add(place.row)
@@ -45,20 +47,29 @@ class Presence:
         self._counts["untokenised"] += bool(clip.text) and not has_tokens
         self._counts["unaligned"] += bool(clip.text or has_tokens) and not clip.words
 
+    @property
+    def extracted(self) -> dict[str, Provenance]:
+        """The fields that an extractor made, as opposed to arrays of the user's own."""
+        return {name: provenance for name, provenance in self._declared.items() if provenance.extractor}
+
     def summary(self) -> dict[str, Any]:
         """Flag what is missing, and give the counts of each field."""
-        for name, kind in self._kinds.items():
-            if kind:
-                self._ledger.flag_rows(Check.MISSING_FIELD, self._present[name].gaps(self.rows), name)
-        if not any(self._kinds.values()):  # Only a question's embeddings can be made during training.
+        for name in self.extracted:
+            self._ledger.flag_rows(Check.MISSING_FIELD, self._present[name].gaps(self.rows), name)
+        if not self.extracted:  # Only a question's embeddings can be made during training.
             lacking = self._with_audio.gaps(self.rows) if side_of(self._part.name) == "source" else [self.rows]
             self._ledger.flag_rows(Check.NO_FIELDS, lacking)
         if self._with_text:
             self._ledger.flag_rows(Check.MISSING_TEXT, self._with_text.gaps(self.rows), self._part.text_name)
 
         arrays = {
-            name: {"kind": kind, "required": bool(kind), "usable": self._usable[name], "bytes": self._bytes[name]}
-            for name, kind in self._kinds.items()
+            name: {
+                "kind": str(provenance.extractor or ""),
+                "required": bool(provenance.extractor),
+                "usable": self._usable[name],
+                "bytes": self._bytes[name],
+            }
+            for name, provenance in self._declared.items()
         }
         optional = {self._part.text_name: "text", "text_tokens": "tokens", self._part.words_name: "words"}
         return {
@@ -68,19 +79,19 @@ class Presence:
 
     def fallbacks(self) -> Iterator[str]:
         """In words, what training will do in place of a field that is absent."""
-        side, kinds = side_of(self._part.name), self._kinds.values()
+        are_codes = [provenance.is_codes for provenance in self.extracted.values()]
         noun = f"{self._part.name} samples".lstrip()
 
         def share(count: int) -> str:
             return f"{count:,} of {len(self.rows):,} {noun}"
 
-        if side == "source":
-            if "whisper" not in kinds and self._with_audio:
+        if side_of(self._part.name) == "source":
+            if all(are_codes) and self._with_audio:
                 yield f"{share(len(self._with_audio))} have no Whisper embeddings: computed on the fly"
             return
         if self._counts["untokenised"]:
             yield f"{share(self._counts['untokenised'])} have no text tokens: tokenised on the fly"
-        if "snac" in kinds and self._counts["unaligned"]:
+        if any(are_codes) and self._counts["unaligned"]:
             yield f"{share(self._counts['unaligned'])} have no word alignments: interleaved at a fixed ratio"
-        if "snac" in kinds and not self._with_text:
+        if any(are_codes) and not self._with_text:
             yield f"{share(len(self.rows))} have no text: only the audio can be trained on"

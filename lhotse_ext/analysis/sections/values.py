@@ -1,9 +1,6 @@
-"""Whisper embeddings, and arrays of any other kind but SNAC's: their form and their values."""
+"""Embeddings, features and every other array that holds no codes: their form and their values."""
 
-import json
 import math
-import re
-from collections import Counter
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,14 +9,10 @@ import torch
 from lhotse_ext.analysis.catalogue import Check
 from lhotse_ext.analysis.clips import Clip, Field, Place
 from lhotse_ext.analysis.ledger import Ledger
-from lhotse_ext.analysis.tallies import Distribution
-from lhotse_ext.files import user_path
-
-WHISPER_WIDTHS = {"tiny": 384, "base": 512, "small": 768, "medium": 1024, "large": 1280}
+from lhotse_ext.analysis.sections.forms import Forms
 
 _LEAST_STD = 1e-3
 _LARGEST = float(np.finfo(np.float16).max)
-_WINDOW_FRAMES = 1500
 _BLOCK_VALUES = 1 << 18  # Converted at a time, so that they stay in the processor's cache.
 
 
@@ -36,24 +29,19 @@ class Moments(NamedTuple):
 class Values:
     """The checks and statistics of one field in one part."""
 
-    def __init__(self, name: str, kind: str, ledger: Ledger) -> None:
-        self._name, self._kind, self._ledger = name, kind, ledger
-        self._dtypes: Counter[str] = Counter()
-        self._widths: Counter[int] = Counter()
-        self._models: dict[str, int | None] = {}
-        self._frames = Distribution()
+    def __init__(self, name: str, ledger: Ledger) -> None:
+        self._name, self._ledger = name, ledger
+        self._forms = Forms(name, ledger)
         self._count, self._sum, self._squares = 0, 0.0, 0.0
         self._least, self._most = math.inf, -math.inf
         self._faulty = {"nan": 0, "infinity": 0, "near_constant": 0}
 
     def add(self, place: Place, clip: Clip, field: Field) -> None:
-        self._dtypes[field.dtype] += 1
-        self._widths[field.width] += 1
-        self._frames.add(field.frames)
-        if self._kind:
+        self._forms.add(field)
+        if field.provenance.extractor:
             self._ledger.vote(Check.MIXED_DTYPES, place, self._name, field.dtype)
-            self._check_width(place, field)
-        if self._kind == "whisper" and clip.duration is None and field.frames == _WINDOW_FRAMES:
+            self._forms.check_width(place, field)
+        if clip.is_padded:
             self._flag(Check.PADDED_FEATURES, place, f"{field.frames} frames")
         self._check_values(place, field)
 
@@ -61,10 +49,7 @@ class Values:
         mean = self._sum / (self._count or 1)
         std = math.sqrt(max(0, self._squares / (self._count or 1) - mean**2))
         return {
-            "models": self._models,
-            "dtypes": dict(self._dtypes.most_common()),
-            "widths": {str(width): count for width, count in self._widths.most_common()},
-            "frames": self._frames.summary(),
+            **self._forms.summary(),
             "values": {"mean": mean, "std": std, "min": self._least, "max": self._most} if self._count else None,
             **self._faulty,
         }
@@ -74,27 +59,11 @@ class Values:
         if check.name.lower() in self._faulty:
             self._faulty[check.name.lower()] += 1
 
-    def _check_width(self, place: Place, field: Field) -> None:
-        expected = None
-        if model := str(field.info.get("model") or ""):
-            if model not in self._models:
-                self._models[model] = whisper_width(model) if self._kind == "whisper" else None
-            expected = self._models[model]
-        if expected not in (None, field.width):
-            self._flag(Check.WRONG_WIDTH, place, f"{field.width}, but {model} has {expected}")
-            return
-        self._ledger.vote(Check.DIFFERING_WIDTH, place, self._name, f"width {field.width}")
-        if self._kind == "whisper" and expected is None and field.width not in WHISPER_WIDTHS.values():
-            self._flag(Check.UNKNOWN_WIDTH, place, f"shape {field.values.shape}")
-
     def _check_values(self, place: Place, field: Field) -> None:
         values = field.values.reshape(-1, field.width)
         found = moments(values)
-        if values.dtype.kind != "f":
-            size = field.info.get("codebook_size")
-            if size and not 0 <= found.least <= found.most < size:
-                self._flag(Check.OUT_OF_RANGE, place, f"{found.least:g} to {found.most:g}, of {size} codes")
-        elif not -_LARGEST <= found.least <= found.most <= _LARGEST:
+        is_extracted = bool(field.provenance.extractor)
+        if values.dtype.kind == "f" and not (found.least >= -_LARGEST and found.most <= _LARGEST):
             nans, infinities = np.isnan(values), np.isinf(values)
             for check, bad in ((Check.NAN, nans), (Check.INFINITY, infinities)):
                 if bad.any():
@@ -103,9 +72,9 @@ class Values:
             if not (nans.any() or infinities.any()):
                 self._flag(Check.HUGE_VALUES, place, f"{values.min():g} to {values.max():g}")
             return
-        elif self._kind and found.std < _LEAST_STD:
+        if is_extracted and found.std < _LEAST_STD:
             self._flag(Check.NEAR_CONSTANT, place, f"standard deviation {found.std:.2g}")
-        elif self._kind and len(values) > 1 and found.drift < _LEAST_STD:
+        elif is_extracted and len(values) > 1 and found.drift < _LEAST_STD:
             self._flag(Check.NEAR_CONSTANT, place, "every frame is the same")
         self._count += values.size
         self._sum += found.mean * values.size
@@ -137,13 +106,3 @@ def _float32_copy(block: np.ndarray) -> np.ndarray:
     if block.dtype == np.float16 and block.flags.writeable and block.flags.c_contiguous:
         return torch.from_numpy(block).float().numpy()  # Several times faster than NumPy's conversion.
     return block.astype(np.float32)
-
-
-def whisper_width(model: str) -> int | None:
-    """The width of a released model or of a local folder, without loading or downloading it."""
-    if size := re.fullmatch(r"openai/whisper-([a-z]+)(\.en|-v\d(-turbo)?)?", model):
-        return WHISPER_WIDTHS.get(size[1])
-    try:
-        return int(json.loads((user_path(model) / "config.json").read_bytes())["d_model"])
-    except (OSError, ValueError, LookupError, TypeError):
-        return None  # The report says that the model's width is not known.
