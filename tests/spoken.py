@@ -4,6 +4,7 @@ import math
 from functools import cache
 
 import numpy as np
+import torch
 from click.testing import CliRunner
 from lhotse import CutSet
 from lhotse.supervision import AlignmentItem
@@ -43,7 +44,7 @@ def with_field(cut, name, array, folder, **info):
     file, path = ArrayFile(), folder / f"{name}-{len(list(folder.glob('*.h5')))}.h5"
     file.add("array", array)
     path.write_bytes(file.close())
-    shift = {"whisper": 0.02, "snac": FRAME}[name]
+    shift = {"whisper": 0.02, "snac": FRAME}.get(name)
     return fields.attach(cut, name, path, "array", array.shape, {"extractor": name, "frame_shift": shift, **info})
 
 
@@ -61,6 +62,22 @@ def answer(folder, cut_id, text, codes, words=(), **info):
         items = [AlignmentItem(word, start * FRAME, (end - start) * FRAME) for word, start, end in words]
         cut.supervisions[0].alignment = {"word": items}
     return with_field(cut, "snac", np.array(codes, np.int16), folder, **info)
+
+
+def coded(folder, cut_id, text, frames, field="mimi", slots=8, codebook_size=2048, frame_shift=0.08, **info):
+    """A cut with random codes of any codec, by default of Mimi's shape."""
+    cut = blank_cut(folder, cut_id, (frames - 0.5) * frame_shift, text)
+    codes = np.random.default_rng(frames).integers(0, codebook_size, (frames, slots), np.int32)
+    return with_field(cut, field, codes, folder, codebook_size=codebook_size, frame_shift=frame_shift, **info)
+
+
+def tiny_llama(vocab_size, **options):
+    """Its weights are large enough for every position to depend clearly on those before it."""
+    from transformers import LlamaConfig, LlamaForCausalLM
+
+    torch.manual_seed(0)
+    sizes = {"hidden_size": 16, "intermediate_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2}
+    return LlamaForCausalLM(LlamaConfig(vocab_size=vocab_size, initializer_range=0.3, **sizes, **options))
 
 
 def random_codes(frames, seed=0):

@@ -24,7 +24,7 @@ class Batch(dict[str, Any]):
 
     What is not an input is an attribute, so that ``model(**batch)`` works.
 
-    :ivar cut_ids: the id of each row.
+    :ivar cut_ids: the id of each row, or of each sequence in a packed row.
     :ivar dropped: for each cut that was left out, by id, the reason.
     """
 
@@ -78,28 +78,50 @@ class CutDataset(torch.utils.data.Dataset, ABC):
 
         :param cuts: what the dataset is indexed by, of any size.
         """
-        found = {}
+        found: dict[str, str] = {}
         for cut_id, example in self._examples(cuts):
             try:
                 self._check(*example)
             except DataError as error:
-                found[cut_id] = str(error)
+                add_reason(found, cut_id, _reason(example[0], error))
         return found
 
     def __getitem__(self, cuts: Any) -> Batch:
-        ids, items, dropped = [], [], {}
+        ids, items = [], []
+        dropped: dict[str, str] = {}
         for cut_id, example in self._examples(cuts):
             try:
                 self._check(*example)
                 items.append(self._load(*example))
                 ids.append(cut_id)
             except DataError as error:
-                dropped[cut_id] = str(error)
-                _log.warning("Cut %r is left out of its batch. %s", cut_id, error)
+                reason = _reason(example[0], error)
+                add_reason(dropped, cut_id, reason)
+                _log.warning("Cut %r is left out of its batch. %s", cut_id, reason)
         order = list(self._order(items))
         batch = Batch(self._collate([items[i] for i in order]) if items else {})
         batch.cut_ids, batch.dropped = [ids[i] for i in order], dropped
         return batch
+
+
+def corpus_of(cut: Any) -> str | None:
+    """The name of the corpus that a mixture drew the cut from. Ids and speakers are unique only within one."""
+    corpus = (getattr(cut, "custom", None) or {}).get("corpus")
+    return corpus if isinstance(corpus, str) else None
+
+
+def add_reason(reasons: dict[str, str], cut_id: str, reason: str) -> None:
+    """Record why a cut is left out. Corpora and splits may share ids, so a repeated id becomes ``id (2)``."""
+    name, number = cut_id, 1
+    while name in reasons:
+        number += 1
+        name = f"{cut_id} ({number})"
+    reasons[name] = reason
+
+
+def _reason(cut: Any, error: DataError) -> str:
+    corpus = corpus_of(cut)
+    return f"{error} The cut is from the corpus {corpus!r}." if corpus else str(error)
 
 
 def pad(rows: Sequence[Any], value: float = PADDING) -> tuple[torch.Tensor, torch.Tensor]:

@@ -1,24 +1,27 @@
 """Text-to-speech sequences as Orpheus is trained on them."""
 
-import logging
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+import torch
 from lhotse.cut import Cut
 from lhotse.utils import fastcopy
 
-from lhotse_ext.datasets.batching import IGNORED, CutDataset
+from lhotse_ext.datasets.batching import IGNORED
+from lhotse_ext.datasets.codes import DEFAULT_FIELD, LayoutChoice
 from lhotse_ext.datasets.interleaving import Word, without_repeats
-from lhotse_ext.datasets.mixed_weights import MixedWeights
-from lhotse_ext.datasets.requirements import check_length, transcript
-from lhotse_ext.datasets.spoken import Layout, aligned_words, choose_layout, count_frames, pad_sequences
-from lhotse_ext.errors import DataError
+from lhotse_ext.datasets.requirements import check_length, check_text, transcript
+from lhotse_ext.datasets.spoken import aligned_words
+from lhotse_ext.datasets.token_dataset import TokenDataset
+from lhotse_ext.errors import ConfigError, DataError
 from lhotse_ext.models.text_tokenizer import TextTokenizer
 from lhotse_ext.store.fields import load_field
+from lhotse_ext.text.generation import SpeechLogitsProcessor
 
 #: Orpheus's own tokenizer, from a copy of the model that needs no login.
 DEFAULT_TOKENIZER = "unsloth/orpheus-3b-0.1-ft"
 
-_log = logging.getLogger(__name__)
+_ANSWER_MARKERS = 4  # Start of AI, start of speech, end of speech and end of AI.
 
 
 class OrpheusSequence(NamedTuple):
@@ -29,8 +32,8 @@ class OrpheusSequence(NamedTuple):
     words: list[Word]
 
 
-class OrpheusDataset(CutDataset):
-    """Turns cuts with a transcript and the field ``snac`` into what ``model(**batch)`` takes in transformers.
+class OrpheusDataset(TokenDataset):
+    """Turns cuts with a transcript and a codec's codes into what ``model(**batch)`` takes in transformers.
 
     A batch has ``input_ids``, ``labels`` and ``attention_mask``, each int64 ``(cuts, longest)``. A row is::
 
@@ -41,31 +44,38 @@ class OrpheusDataset(CutDataset):
 
     :param tokenizer: a hub name, a ``tokenizer.json`` or its folder, or a tokenizer of transformers.
     :param layout: ``"orpheus"``, ``"after_tokenizer"`` for any other language model, or a :class:`TokenLayout`.
+        By default it is Orpheus's for the codes of SNAC at 24 kHz, and after the tokenizer for any others.
     :param speaker_prefix: write the text as ``speaker: transcript``.
     :param mask_prompt: learn only the answer: the labels are -100 up to and including end of human.
     :param remove_repeated_frames: drop each frame whose slot 0 repeats the one before, as Orpheus's own
         preparation does. That loses audio.
     :param max_length: the most ids in a row. A longer cut is named and left out, never cut short.
+    :param field: the field that holds the codes.
+    :param packed: join the batch's sequences into one row without padding, for a sampler's ``pack=True``. The batch
+        then has ``position_ids``, cumulative lengths and ``use_cache=False`` in place of ``attention_mask``.
     """
+
+    tokenizer: TextTokenizer
 
     def __init__(
         self,
         tokenizer: Any = DEFAULT_TOKENIZER,
         *,
-        layout: Layout = "orpheus",
+        layout: LayoutChoice = None,
         speaker_prefix: bool = False,
         mask_prompt: bool = False,
         remove_repeated_frames: bool = False,
         max_length: int | None = None,
+        field: str = DEFAULT_FIELD,
+        packed: bool = False,
     ) -> None:
-        self.tokenizer = TextTokenizer(tokenizer)
-        self.layout = choose_layout(layout, self.tokenizer)
+        if tokenizer is None:
+            raise ConfigError("OrpheusDataset needs a tokenizer. Pass a hub name, a tokenizer.json or its folder.")
+        super().__init__(tokenizer, layout, field, packed)
         self.speaker_prefix = speaker_prefix
         self.mask_prompt = mask_prompt
         self.remove_repeated_frames = remove_repeated_frames
         self.max_length = max_length
-        self._weights = MixedWeights()
-        self._warned_of_num_tokens = False
 
     def sequence(self, cut: Cut) -> OrpheusSequence:
         """One cut's row, without padding.
@@ -86,52 +96,81 @@ class OrpheusDataset(CutDataset):
             length = 0
         return fastcopy(cut, custom={**(cut.custom or {}), "num_tokens": length})
 
-    def _prompt(self, cut: Cut) -> list[int]:
-        text, layout = transcript(cut), self.layout
-        if self.speaker_prefix:
-            speakers = {each.speaker for each in cut.supervisions}
-            if len(speakers) != 1 or not all(speakers):
-                raise DataError(
-                    f"A speaker prefix needs one speaker, but the cut has {sum(map(bool, speakers))}. "
-                    "Name it in every supervision, or turn the prefix off."
-                )
-            text = f"{speakers.pop()}: {text}"
-        ids, _ = self.tokenizer.encode(text)
+    def prompt(self, text: str, speaker: str | None = None) -> list[int]:
+        """The ids from which a trained model says ``text``: a training row up to and including start of speech.
+
+        :param speaker: goes in front of the text, as ``speaker_prefix`` puts it there in training.
+        """
+        if self.speaker_prefix and not speaker:
+            raise ConfigError("This dataset's texts start with their speaker, so a prompt needs one. Pass speaker=.")
+        return [*self._human_turn(check_text(text).strip(), speaker), *self._answer_start()]
+
+    def generation_inputs(
+        self, texts: str | Sequence[str], speaker: str | None = None, device: str | torch.device = "cpu"
+    ) -> dict[str, Any]:
+        """The arguments with which transformers' ``model.generate`` says each of ``texts``.
+
+        They are the prompts, padded on the left, their mask, a :class:`SpeechLogitsProcessor`, and the ids that end
+        and pad a row. Add ``max_new_tokens``, and read each row of the result with
+        ``dataset.layout.ids_to_codes(row, drop_unfinished=True)``.
+        """
+        prompts = [self.prompt(text, speaker) for text in ([texts] if isinstance(texts, str) else texts)]
+        if not prompts:
+            raise ConfigError("There are no texts to say. Pass at least one.")
+        longest, layout = max(map(len, prompts)), self.layout
+        input_ids = torch.tensor([[layout.pad] * (longest - len(ids)) + ids for ids in prompts], device=device)
+        return {
+            "input_ids": input_ids,
+            "attention_mask": (input_ids != layout.pad).long(),
+            "logits_processor": [SpeechLogitsProcessor(layout)],
+            "eos_token_id": layout.end_of_speech,
+            "pad_token_id": layout.pad,
+        }
+
+    def _human_turn(self, text: str, speaker: str | None) -> list[int]:
+        layout = self.layout
+        ids, _ = self.tokenizer.encode(check_text(f"{speaker}: {text}") if speaker else text)
         layout.check_text(ids)
         return [layout.start_of_human, layout.begin_of_text, *ids, layout.end_of_text, layout.end_of_human]
 
+    def _answer_start(self) -> list[int]:
+        return [self.layout.start_of_ai, self.layout.start_of_speech]
+
+    def _human_turn_of(self, cut: Cut) -> list[int]:
+        text = transcript(cut)
+        if not self.speaker_prefix:
+            return self._human_turn(text, None)
+        speakers = {each.speaker for each in cut.supervisions}
+        if len(speakers) != 1 or not all(speakers):
+            raise DataError(
+                f"A speaker prefix needs one speaker, but the cut has {sum(map(bool, speakers))}. "
+                "Name it in every supervision, or turn the prefix off."
+            )
+        return self._human_turn(text, speakers.pop())
+
     def _length(self, cut: Cut, remove_repeated_frames: bool) -> int:
-        prompt, frames = self._prompt(cut), count_frames(cut, self.layout)
-        if remove_repeated_frames:
-            frames = len(without_repeats(load_field(cut, "snac"))[0])
-        return len(prompt) + frames * self.layout.slots + 4
+        self._check_codes(cut)
+        return len(self._human_turn_of(cut)) + self._count_audio_ids(cut, remove_repeated_frames) + _ANSWER_MARKERS
 
     def _check(self, cut: Cut) -> None:
         longest = self._length(cut, remove_repeated_frames=False)
-        if self.max_length is not None and longest > self.max_length:  # Only then may the codes matter.
+        # Counting repeated frames means reading the codes, so it is done only where it could change the answer.
+        if self.max_length is not None and longest > self.max_length:
             check_length(self._length(cut, self.remove_repeated_frames), self.max_length, "sequence")
-        self._weights.watch(cut, "snac")
 
     def _load(self, cut: Cut) -> OrpheusSequence:
         sequence = self._sequence(cut)
-        length, stored = len(sequence.input_ids), cut.custom.get("num_tokens")
-        if stored not in (None, length) and not self._warned_of_num_tokens:
-            self._warned_of_num_tokens = True
-            _log.warning(
-                f"Cut {cut.id!r} has num_tokens {stored}, but its sequence has {length} ids, so a sampler's max_tokens "
-                "counts wrongly. Run prepare.py, or with_num_tokens, again with the present tokenizer and options."
-            )
+        self._warn_if_miscounted(cut, len(sequence.input_ids))
         return sequence
 
     def _sequence(self, cut: Cut) -> OrpheusSequence:
-        prompt, layout = self._prompt(cut), self.layout
-        codes, words = load_field(cut, "snac"), aligned_words(cut)
+        human, layout = self._human_turn_of(cut), self.layout
+        codes, words = load_field(cut, self.field), aligned_words(cut, self.field)
         if self.remove_repeated_frames:
             codes, words = without_repeats(codes, words)
-        audio = layout.codes_to_ids(codes).tolist()
-        answer = [layout.start_of_ai, layout.start_of_speech, *audio, layout.end_of_speech, layout.end_of_ai]
-        labels = ([IGNORED] * len(prompt) if self.mask_prompt else prompt) + answer
-        return OrpheusSequence(prompt + answer, labels, words)
+        answer = [*self._answer_start(), *layout.codes_to_ids(codes).tolist(), layout.end_of_speech, layout.end_of_ai]
+        labels = ([IGNORED] * len(human) if self.mask_prompt else human) + answer
+        return OrpheusSequence(human + answer, labels, words)
 
     def _collate(self, items: list[OrpheusSequence]) -> dict[str, Any]:
-        return pad_sequences([item.input_ids for item in items], [item.labels for item in items], self.layout)
+        return self._model_inputs([item.input_ids for item in items], [item.labels for item in items])

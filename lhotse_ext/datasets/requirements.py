@@ -1,12 +1,19 @@
-"""What can be told about a cut from its manifest, so that it is named before training starts.
+"""What the datasets require of a cut. Each check raises :class:`DataError` with the cause and the remedy.
 
-Each check raises :class:`DataError` with the cause and the remedy. None reads audio or arrays.
+All but :func:`load_embeddings` go by the manifest alone, so that a cut can be named before training starts.
 """
 
+import re
+
+import numpy as np
 from lhotse.cut import Cut
 
 from lhotse_ext.errors import DataError
+from lhotse_ext.store.fields import load_field
 from lhotse_ext.text.transcripts import overhangs
+
+# How Python holds the bytes of a name that is not UTF-8. No tokenizer takes them.
+_UNDECODED = re.compile("[\ud800-\udfff]")
 
 
 def transcript(cut: Cut) -> str:
@@ -25,10 +32,20 @@ def transcript(cut: Cut) -> str:
 
 
 def check_text(text: object) -> str:
-    """``text``, unless it is missing or blank."""
+    """Give ``text`` back, unless it is missing, blank or not Unicode."""
     if not isinstance(text, str) or not text.strip():
         raise DataError("The transcript is empty. Add one, or remove the clip.")
+    if _UNDECODED.search(text):
+        raise DataError(f"The text {text!r:.60} holds bytes that are not UTF-8. Mend it, or remove the clip.")
     return text
+
+
+def load_embeddings(cut: Cut, field: str) -> np.ndarray:
+    """A field of floats, unless one of them would make the loss of the whole batch NaN."""
+    embeddings = load_field(cut, field)
+    if not np.isfinite(embeddings).all():
+        raise DataError(f"Field {field!r} holds NaN or infinite values. Check the cut's audio, or remove the cut.")
+    return embeddings
 
 
 def check_audio(cut: Cut) -> None:

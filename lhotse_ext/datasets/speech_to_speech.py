@@ -5,15 +5,18 @@ from typing import Any, NamedTuple
 
 import numpy as np
 from lhotse.cut import Cut
+from lhotse.utils import fastcopy
 
 from lhotse_ext.audio.reading import read_cut
 from lhotse_ext.datasets import interleaving, spoken
-from lhotse_ext.datasets.batching import CutDataset, pad
-from lhotse_ext.datasets.mixed_weights import MixedWeights
-from lhotse_ext.datasets.requirements import check_audio, check_duration, check_length
+from lhotse_ext.datasets.batching import pad
+from lhotse_ext.datasets.codes import DEFAULT_FIELD, LayoutChoice, count_frames
+from lhotse_ext.datasets.requirements import check_audio, check_duration, check_length, load_embeddings
+from lhotse_ext.datasets.token_dataset import TokenDataset
 from lhotse_ext.errors import ConfigError, DataError
-from lhotse_ext.models.text_tokenizer import TextTokenizer
 from lhotse_ext.store.fields import check_field, load_field
+
+_ANSWER_MARKERS = 2  # Start and end of AI.
 
 
 class _Pair(NamedTuple):
@@ -23,21 +26,22 @@ class _Pair(NamedTuple):
     input_ids: list[int]
 
 
-class SpeechToSpeechDataset(CutDataset):
+class SpeechToSpeechDataset(TokenDataset):
     """Turns the ``(questions, answers)`` of a ``CutPairsSampler`` into a batch.
 
-    ====================  =======================  =====================================================
-    ``whisper_features``  ``(pairs, time, width)`` float32, padded with 0; ``whisper_lens``
-    ``input_ids``         ``(pairs, longest)``     start of AI, text and audio interleaved, end of AI
-    ``labels``            ``(pairs, longest)``     the same ids, unshifted, with -100 for the padding
-    ``attention_mask``    ``(pairs, longest)``     0 for the padding
-    ``text_tokens``       ``(pairs, tokens)``      the answer's text alone, padded with -1; ``text_lens``
-    ``snac_codes``        ``(pairs, frames, 7)``   its raw codes alone, padded with -1; ``snac_lens``
-    ====================  =======================  =====================================================
+    ====================  ==========================  =====================================================
+    ``whisper_features``  ``(pairs, time, width)``    float32, padded with 0; ``whisper_lens``
+    ``input_ids``         ``(pairs, longest)``        start of AI, text and audio interleaved, end of AI
+    ``labels``            ``(pairs, longest)``        the same ids, unshifted, with -100 for the padding
+    ``attention_mask``    ``(pairs, longest)``        0 for the padding
+    ``text_tokens``       ``(pairs, tokens)``         the answer's text alone, padded with -1; ``text_lens``
+    ``snac_codes``        ``(pairs, frames, slots)``  its raw codes alone, padded with -1; ``snac_lens``
+    ====================  ==========================  =====================================================
 
     :param tokenizer: a hub name, a ``tokenizer.json`` or its folder, or a tokenizer of transformers. Without one,
         the answers' stored ``text_tokens`` are used.
     :param layout: ``"orpheus"``, ``"after_tokenizer"`` for any other language model, or a :class:`TokenLayout`.
+        The default is that of :class:`OrpheusDataset`.
     :param whisper: a ``WhisperExtractor`` that computes the embeddings on the fly. Without one, the questions'
         field ``whisper`` is read.
     :param whisper_width: the width that the model takes. A question with a field of another is named and left out.
@@ -46,13 +50,16 @@ class SpeechToSpeechDataset(CutDataset):
     :param remove_repeated_frames: drop each frame whose slot 0 repeats the one before. That loses audio.
     :param max_question_duration: in seconds. A longer question is named and left out.
     :param max_length: the most ids in a row. A longer answer is named and left out, never cut short.
+    :param field: the answers' field of codes. The last two keys above are named after it.
+    :param packed: join the answers into one row, as :class:`OrpheusDataset` does. The other keys keep a row for each
+        pair, in the same order.
     """
 
     def __init__(
         self,
         tokenizer: Any = None,
         *,
-        layout: spoken.Layout = "orpheus",
+        layout: LayoutChoice = None,
         whisper: Any = None,
         whisper_width: int | None = None,
         ratio: tuple[int, int] = (1, 2),
@@ -60,13 +67,14 @@ class SpeechToSpeechDataset(CutDataset):
         remove_repeated_frames: bool = False,
         max_question_duration: float | None = None,
         max_length: int | None = None,
+        field: str = DEFAULT_FIELD,
+        packed: bool = False,
     ) -> None:
         if np.shape(ratio) != (2,) or not all(isinstance(each, int) and each > 0 for each in ratio):
             raise ConfigError(f"ratio must be two positive whole numbers, text tokens and frames, not {ratio!r}.")
         if whisper is not None and not hasattr(whisper, "encode_batch"):
             raise ConfigError(f"whisper must be a WhisperExtractor, not {whisper!r:.80}.")
-        self.tokenizer = None if tokenizer is None else TextTokenizer(tokenizer)
-        self.layout = spoken.choose_layout(layout, self.tokenizer)
+        super().__init__(tokenizer, layout, field, packed)
         self.whisper = whisper
         self.whisper_width = whisper_width
         self.ratio = ratio
@@ -74,10 +82,9 @@ class SpeechToSpeechDataset(CutDataset):
         self.remove_repeated_frames = remove_repeated_frames
         self.max_question_duration = max_question_duration
         self.max_length = max_length
-        self._weights = MixedWeights()
 
     def separate(self, ids: Any) -> tuple[list[int], np.ndarray]:
-        """The text ids and the int16 ``(frames, 7)`` codes in a row of ``input_ids``, or in a model's output."""
+        """The text ids and the ``(frames, slots)`` codes in a row of ``input_ids``, or in a model's output."""
         return self.layout.ids_to_text(ids), self.layout.ids_to_codes(ids)
 
     def with_text_tokens(self, answer: Cut) -> Cut:
@@ -88,6 +95,17 @@ class SpeechToSpeechDataset(CutDataset):
         if self.tokenizer is None:
             raise ConfigError("Storing text tokens needs a tokenizer. Pass one to SpeechToSpeechDataset.")
         return spoken.with_text_tokens(answer, self.tokenizer)
+
+    def with_num_tokens(self, answer: Cut) -> Cut:
+        """A copy of ``answer`` whose ``num_tokens`` is its row's length, for a sampler's ``max_target_tokens``.
+
+        Use it as ``answers.map(dataset.with_num_tokens)``. An answer that cannot be used counts 0.
+        """
+        try:
+            length = self._length(answer, self.remove_repeated_frames)
+        except DataError:  # It stays in the CutSet, so that ``problems`` names it.
+            length = 0
+        return fastcopy(answer, custom={**(answer.custom or {}), "num_tokens": length})
 
     def _examples(self, cuts: Any) -> Iterator[tuple[str, tuple[Any, ...]]]:
         for cut_id, pair in super()._examples(cuts):
@@ -104,30 +122,35 @@ class SpeechToSpeechDataset(CutDataset):
         else:
             check_audio(question)
         check_duration(question.duration, self.max_question_duration)
-        frames, tokens = spoken.count_frames(answer, self.layout), self._text_tokens(answer).ids
-        self._weights.watch(answer, "snac")
-        self.layout.check_text(tokens)
+        longest = self._length(answer, remove_repeated_frames=False)
+        frames = count_frames(answer, self.field)
         for word in self._words(answer):
             if word.start_frame < -1 or word.end_frame > 1.1 * frames + 1:
                 raise DataError(
                     f"The word {word.word!r} spans frames {word.start_frame} to {word.end_frame}, but the answer "
                     f"has {frames}. Run `lhotse-ext align --overwrite`, or set use_alignments to false."
                 )
-        if self.max_length is not None:
-            if self.remove_repeated_frames and len(tokens) + frames * self.layout.slots + 2 > self.max_length:
-                frames = len(interleaving.without_repeats(load_field(answer, "snac"))[0])
-            check_length(len(tokens) + frames * self.layout.slots + 2, self.max_length, "answer")
+        # Counting repeated frames means reading the codes, so it is done only where it could change the answer.
+        if self.max_length is not None and longest > self.max_length:
+            check_length(self._length(answer, self.remove_repeated_frames), self.max_length, "answer")
+
+    def _length(self, answer: Cut, remove_repeated_frames: bool) -> int:
+        self._check_codes(answer)
+        tokens = self._text_tokens(answer).ids
+        self.layout.check_text(tokens)
+        return len(tokens) + self._count_audio_ids(answer, remove_repeated_frames) + _ANSWER_MARKERS
 
     def _check_embeddings(self, question: Cut) -> None:
         check_field(question, "whisper")
         self._weights.watch(question, "whisper")
-        if self.whisper_width not in (None, width := question.whisper.shape[-1]):
+        width = question.whisper.shape[-1]
+        if self.whisper_width not in (None, width):
             raise DataError(
                 f"The question's embeddings have width {width}, not {self.whisper_width}. Extract all with one model."
             )
 
     def _words(self, answer: Cut) -> list[interleaving.Word]:
-        return spoken.aligned_words(answer) if self.use_alignments else []
+        return spoken.aligned_words(answer, self.field) if self.use_alignments else []
 
     def _text_tokens(self, answer: Cut) -> spoken.TextTokens:
         tokens = spoken.text_tokens(answer, self.tokenizer)
@@ -136,7 +159,8 @@ class SpeechToSpeechDataset(CutDataset):
         return tokens
 
     def _load(self, question: Cut, answer: Cut) -> _Pair:
-        (tokens, by_word), codes, words = (self._text_tokens(answer), load_field(answer, "snac"), self._words(answer))
+        tokens, by_word = self._text_tokens(answer)
+        codes, words = load_field(answer, self.field), self._words(answer)
         if self.remove_repeated_frames:
             codes, words = interleaving.without_repeats(codes, words)
         frames = self.layout.codes_to_ids(codes).reshape(codes.shape)
@@ -146,8 +170,9 @@ class SpeechToSpeechDataset(CutDataset):
             ids = interleaving.by_words(by_word, words, frames)
         else:
             ids = interleaving.by_ratio(tokens, frames, self.ratio)
+        self._warn_if_miscounted(answer, len(ids) + _ANSWER_MARKERS)
         if self.whisper is None:
-            heard = load_field(question, "whisper")
+            heard = load_embeddings(question, "whisper")
         else:
             heard = read_cut(question, [self.whisper.sampling_rate])[self.whisper.sampling_rate]
         return _Pair(heard, tokens, codes, [self.layout.start_of_ai, *ids, self.layout.end_of_ai])
@@ -158,8 +183,8 @@ class SpeechToSpeechDataset(CutDataset):
             questions = self.whisper.encode_batch(questions, self.whisper.sampling_rate, stored=True)
         if len(widths := {each.shape[1] for each in questions}) > 1:
             raise DataError(f"The questions' embeddings have widths {sorted(widths)}. Extract all with one model.")
-        batch = spoken.pad_sequences(ids, ids, self.layout)
+        batch = self._model_inputs(ids, ids)
         batch["whisper_features"], batch["whisper_lens"] = pad(questions, 0)
         batch["text_tokens"], batch["text_lens"] = pad(tokens)
-        batch["snac_codes"], batch["snac_lens"] = pad(codes)
+        batch[f"{self.field}_codes"], batch[f"{self.field}_lens"] = pad(codes)
         return batch

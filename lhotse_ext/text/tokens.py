@@ -1,4 +1,4 @@
-"""Where text tokens, markers and SNAC codes lie in one language model's vocabulary.
+"""Where text tokens, markers and a codec's codes lie in one language model's vocabulary.
 
 Codes are stored raw. They become ids only when a batch or an export is built, so one extraction serves any layout.
 """
@@ -7,11 +7,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
+import torch
 from numpy.typing import ArrayLike
 
 from lhotse_ext.errors import ConfigError, DataError
 
-#: Frames a second of SNAC at 24 kHz, 11.71875. Some scripts assume 75, which is EnCodec's rate.
+#: SNAC at 24 kHz gives 11.71875 frames a second. Some scripts assume 75, which is EnCodec's rate.
 SNAC_FRAME_RATE = 24000 / 2048
 
 
@@ -22,7 +23,8 @@ class TokenLayout:
     The defaults are Orpheus's ids, which follow Llama 3's vocabulary. :meth:`after` fits any other tokenizer.
 
     :param text_size: the number of ids that are kept for text.
-    :param slots: codes in a frame: 7 for SNAC at 24 kHz, 15 at 32 and 44.1 kHz.
+    :param slots: codes in a frame: 7 for SNAC at 24 kHz, and 8 for Mimi by default.
+    :param codebook_size: how many different codes a slot can hold.
     """
 
     text_size: int = 128256
@@ -82,24 +84,28 @@ class TokenLayout:
         if codes.ndim != 2 or codes.shape[1] != self.slots or codes.dtype.kind not in "iu":
             raise DataError(
                 f"Expected integer codes of shape (frames, {self.slots}), got {codes.dtype} {codes.shape}. "
-                "Extract them with a SNAC model that fits the token layout."
+                "Use the token layout of the codec that made them."
             )
-        if codes.size and not 0 <= codes.min() <= codes.max() < self.codebook_size:
+        if codes.size and (codes.min() < 0 or codes.max() >= self.codebook_size):
             raise DataError(
                 f"Codes must lie between 0 and {self.codebook_size - 1}, but these run from {codes.min()} to "
                 f"{codes.max()}. Remove any padding and vocabulary offsets first."
             )
         return (codes.astype(np.int64) + self._slot_starts()).reshape(-1)
 
-    def ids_to_codes(self, ids: ArrayLike) -> np.ndarray:
-        """Int16 codes ``(frames, slots)`` of the audio ids in a sequence. Text, markers and padding are skipped.
+    def ids_to_codes(self, ids: ArrayLike, *, drop_unfinished: bool = False) -> np.ndarray:
+        """The codes ``(frames, slots)`` of the audio ids in a sequence. Text, markers and padding are skipped.
 
+        :param drop_unfinished: leave out an incomplete last frame, as a model leaves when it reaches its token limit.
         :raises DataError: an audio id is in the wrong slot, or the last frame is incomplete.
         """
         ids = _sequence(ids)
         positions = np.flatnonzero(ids >= self.audio_start)
+        if drop_unfinished:
+            positions = positions[: len(positions) - len(positions) % self.slots]
         slots, codes = np.divmod(ids[positions] - self.audio_start, self.codebook_size)
-        if len(wrong := np.flatnonzero(slots != np.arange(len(slots)) % self.slots)):
+        wrong = np.flatnonzero(slots != np.arange(len(slots)) % self.slots)
+        if len(wrong):
             position, slot = positions[wrong[0]], wrong[0] % self.slots
             first = self._slot_starts()[slot]
             raise DataError(
@@ -108,7 +114,7 @@ class TokenLayout:
             )
         if extra := len(codes) % self.slots:
             raise DataError(f"The last frame has {extra} of its {self.slots} ids. Remove them.")
-        return codes.astype(np.int16).reshape(-1, self.slots)
+        return codes.astype(code_type(self.codebook_size)).reshape(-1, self.slots)
 
     def ids_to_text(self, ids: ArrayLike) -> list[int]:
         """The text ids in a sequence, without its markers, audio and padding."""
@@ -118,7 +124,8 @@ class TokenLayout:
     def check_text(self, text_ids: Sequence[int]) -> None:
         """Refuse text ids that could not be told from markers or audio afterwards."""
         ids = _sequence(text_ids)
-        if len(wrong := ids[(ids < 0) | ~self._is_text(ids)]):
+        wrong = ids[(ids < 0) | ~self._is_text(ids)]
+        if len(wrong):
             raise DataError(
                 f"Text id {wrong[0]} is not a text id of this layout, which has markers at {self.begin_of_text}, "
                 f"at {self.end_of_text} and from {self.text_size} up. Use the layout that follows the tokenizer."
@@ -135,8 +142,13 @@ class TokenLayout:
 ORPHEUS = TokenLayout()
 
 
+def code_type(codebook_size: int) -> type[np.signedinteger]:
+    """The data type of raw codes: int16, unless the codebook is too large for that."""
+    return np.int16 if codebook_size <= 2**15 else np.int32
+
+
 def _sequence(ids: ArrayLike) -> np.ndarray:
-    ids = np.asarray(ids)
+    ids = np.asarray(ids.cpu() if isinstance(ids, torch.Tensor) else ids)
     if ids.ndim != 1 or (ids.size and ids.dtype.kind not in "iu"):
         raise DataError(f"Expected one sequence of integer ids, got {ids.dtype} {ids.shape}.")
     return ids.astype(np.int64)

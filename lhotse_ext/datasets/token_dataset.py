@@ -1,0 +1,143 @@
+"""What the datasets for language models share: one layout of ids for text and codes, and padded or packed rows."""
+
+import logging
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from lhotse.cut import Cut
+
+from lhotse_ext.datasets.batching import CutDataset
+from lhotse_ext.datasets.codes import (
+    USUAL_CODECS,
+    LayoutChoice,
+    codec_of,
+    count_frames,
+    fits,
+    is_orpheus_codec,
+    layout_of,
+)
+from lhotse_ext.datasets.interleaving import without_repeats
+from lhotse_ext.datasets.mixed_weights import MixedWeights
+from lhotse_ext.datasets.packing import pack_sequences, pad_sequences
+from lhotse_ext.errors import ConfigError, DataError
+from lhotse_ext.models.text_tokenizer import TextTokenizer
+from lhotse_ext.store.fields import load_field
+from lhotse_ext.store.provenance import Provenance
+from lhotse_ext.text.tokens import ORPHEUS, TokenLayout
+
+_LLAMA_3_MARKERS = {"<|begin_of_text|>": ORPHEUS.begin_of_text, "<|eot_id|>": ORPHEUS.end_of_text}
+
+_log = logging.getLogger(__name__)
+
+
+class TokenDataset(CutDataset):
+    """A dataset whose rows are the ids of text and of a codec's codes.
+
+    The layout is fixed once, by the first cut with codes or by the first look at :attr:`layout`. A cut whose codes
+    do not fit it is then named and left out, so an id never changes its meaning.
+
+    :ivar codec: the provenance of the first codes that fitted, which says how to decode them. None until then.
+    """
+
+    def __init__(self, tokenizer: Any, layout: LayoutChoice, field: str, packed: bool) -> None:
+        if not isinstance(layout, TokenLayout) and layout not in (None, "orpheus", "after_tokenizer"):
+            raise ConfigError(f'layout must be "orpheus", "after_tokenizer" or a TokenLayout, not {layout!r}.')
+        if layout == "after_tokenizer" and tokenizer is None:
+            raise ConfigError('The layout "after_tokenizer" needs a tokenizer. Or pass TokenLayout.after(size).')
+        self.tokenizer = None if tokenizer is None else TextTokenizer(tokenizer)
+        self.field = field
+        self.packed = packed
+        self.codec: Provenance | None = None
+        self._layout_name = None if isinstance(layout, TokenLayout) else layout
+        self._layout = layout if isinstance(layout, TokenLayout) else None
+        self._weights = MixedWeights()
+        self._warned_of_tokenizer = False
+        self._warned_of_num_tokens = False
+        if self._layout is None and field in USUAL_CODECS:
+            self._choose_layout(USUAL_CODECS[field])  # This warns of a wrong tokenizer before any work.
+
+    @property
+    def layout(self) -> TokenLayout:
+        """Where text, markers and codes lie in the vocabulary.
+
+        Before the dataset has seen a cut, this assumes the default model of the field ``snac`` or ``mimi``. For other
+        codes, call :meth:`layout_for` first.
+        """
+        if self._layout is None:
+            if self.field not in USUAL_CODECS:
+                raise ConfigError(
+                    f"The layout depends on the codes in the field {self.field!r}, and the dataset has seen none yet. "
+                    "Call dataset.layout_for(cuts) first, or pass a TokenLayout."
+                )
+            self._layout = self._choose_layout(USUAL_CODECS[self.field])
+        return self._layout
+
+    @layout.setter
+    def layout(self, layout: TokenLayout) -> None:
+        self._layout = layout
+
+    def layout_for(self, cuts: Iterable[Cut]) -> TokenLayout:
+        """Fix :attr:`layout` and :attr:`codec` by the first of ``cuts`` that has usable codes, and give the layout.
+
+        :raises DataError: none has.
+        """
+        reason = None
+        for cut in cuts:
+            try:
+                self._check_codes(cut)
+            except DataError as error:
+                reason = reason or str(error)
+            else:
+                return self.layout
+        raise DataError(f"No cut has usable codes in the field {self.field!r}. {reason or 'There are no cuts.'}")
+
+    def _choose_layout(self, codec: Provenance) -> TokenLayout:
+        if self.tokenizer is None:
+            return layout_of(codec)
+        # No model knows another codec's codes by Orpheus's ids, so by default they follow the tokenizer.
+        name = self._layout_name or ("orpheus" if is_orpheus_codec(codec) else "after_tokenizer")
+        if name == "after_tokenizer":
+            return layout_of(codec, self.tokenizer.vocab_size)
+        is_llama_3 = all(self.tokenizer.id_of(token) == number for token, number in _LLAMA_3_MARKERS.items())
+        if not is_llama_3 and not self._warned_of_tokenizer:
+            self._warned_of_tokenizer = True
+            _log.warning(
+                f"The tokenizer {self.tokenizer.name!r} ({self.tokenizer.vocab_size:,} ids) does not fit Orpheus's "
+                'ids, which follow Llama 3\'s vocabulary. To train another model, choose the layout "after_tokenizer".'
+            )
+        return layout_of(codec)
+
+    def _check_codes(self, cut: Cut) -> None:
+        """Refuse codes that are missing or stale, or that do not fit the layout. The first codes fix the layout."""
+        codec = codec_of(cut, self.field, self._layout.codebook_size if self._layout else None)
+        if self._layout is None:
+            self._layout = self._choose_layout(codec)
+        if not fits(self._layout, codec):
+            known_as = ", as the 24 kHz SNAC model gives" if self._layout.slots == ORPHEUS.slots else ""
+            raise DataError(
+                f"The codes have {codec.slots} slots of {codec.codebook_size} values, but the token layout is for "
+                f"{self._layout.slots} slots of {self._layout.codebook_size}{known_as}. Extract all cuts with one "
+                "model, and call dataset.layout_for(cuts) before using the layout."
+            )
+        self.codec = self.codec or codec
+        self._weights.watch(cut, self.field)
+
+    def _count_audio_ids(self, cut: Cut, remove_repeated_frames: bool) -> int:
+        """How many ids the cut's codes become. The codes are read only if repeated frames are removed."""
+        if remove_repeated_frames:
+            return without_repeats(load_field(cut, self.field))[0].size
+        return count_frames(cut, self.field) * self.layout.slots
+
+    def _warn_if_miscounted(self, cut: Cut, length: int) -> None:
+        stored = cut.custom.get("num_tokens")
+        if stored not in (None, length) and not self._warned_of_num_tokens:
+            self._warned_of_num_tokens = True
+            _log.warning(
+                f"Cut {cut.id!r} has num_tokens {stored}, but its sequence has {length} ids, so a sampler's max_tokens "
+                "counts wrongly. Run prepare.py, or with_num_tokens, again with the present tokenizer and options."
+            )
+
+    def _model_inputs(self, input_ids: Sequence[Sequence[int]], labels: Sequence[Sequence[int]]) -> dict[str, Any]:
+        if self.packed:
+            return pack_sequences(input_ids, labels)
+        return pad_sequences(input_ids, labels, self.layout.pad)

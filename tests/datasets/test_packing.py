@@ -1,0 +1,74 @@
+import pytest
+import torch
+from transformers import BloomConfig, BloomForCausalLM, DataCollatorWithFlattening, Trainer, TrainingArguments
+
+from lhotse_ext import ConfigError, OrpheusDataset, SpeechToSpeechDataset
+from lhotse_ext.datasets.packing import check_packing
+from tests.spoken import TEXTS, coded, pairs, tiny_llama, tokenizer
+
+
+@pytest.fixture
+def cuts(tmp_path):
+    return [coded(tmp_path, f"cut{i}", text, 2 + 3 * i, slots=4, codebook_size=32) for i, text in enumerate(TEXTS)]
+
+
+def summed_loss(model, batch):
+    return model(**batch, num_items_in_batch=1).loss
+
+
+def test_the_packed_row_is_what_transformers_own_collator_gives(cuts):
+    dataset = OrpheusDataset(tokenizer(), field="mimi", packed=True)
+    rows = [dataset.sequence(cut)._asdict() for cut in cuts]
+    expected = DataCollatorWithFlattening(return_flash_attn_kwargs=True)(rows)
+    batch = dataset[cuts]
+    torch.testing.assert_close(dict(batch), expected | {"use_cache": False})
+    assert batch.cut_ids == ["cut0", "cut1", "cut2"]
+
+
+@pytest.mark.parametrize("attention", ["sdpa", "eager"])
+@pytest.mark.parametrize("mask_prompt", [False, True])
+def test_a_llama_gives_the_padded_batch_s_loss_and_gradients(cuts, attention, mask_prompt):
+    padded, packed = (
+        OrpheusDataset(tokenizer(), field="mimi", mask_prompt=mask_prompt, packed=each) for each in (False, True)
+    )
+    model = tiny_llama(padded.layout_for(cuts).vocab_size, attn_implementation=attention)
+    losses = [summed_loss(model, dataset[cuts]) for dataset in (padded, packed)]
+    torch.testing.assert_close(losses[0], losses[1], rtol=1e-5, atol=0)
+    gradients = [torch.autograd.grad(loss, list(model.parameters())) for loss in losses]
+    torch.testing.assert_close(gradients[0], gradients[1], rtol=1e-3, atol=1e-3)
+
+    leaking = {key: value for key, value in packed[cuts].items() if key != "use_cache"}
+    assert abs(summed_loss(model, leaking) - losses[0]) > 0.1
+
+
+def test_the_trainer_keeps_sequences_apart_even_with_its_cache_on(cuts, tmp_path):
+    pytest.importorskip("accelerate")
+    padded, packed = (OrpheusDataset(tokenizer(), field="mimi", packed=each) for each in (False, True))
+    model = tiny_llama(padded.layout_for(cuts).vocab_size)
+    expected = model(**padded[cuts]).loss.item()
+    arguments = TrainingArguments(
+        tmp_path, max_steps=1, use_cache=True, use_cpu=True, remove_unused_columns=False, save_strategy="no"
+    )
+    trainer = Trainer(model, arguments, lambda _: packed[cuts], train_dataset=[0])
+    assert trainer.train().training_loss == pytest.approx(expected, rel=1e-5)
+
+
+def test_packed_answers_give_the_padded_ones_loss_and_keep_their_questions(tmp_path):
+    sides = pairs(tmp_path)
+    datasets = [SpeechToSpeechDataset(tokenizer(), layout="after_tokenizer", packed=each) for each in (False, True)]
+    padded, packed = (dataset[sides] for dataset in datasets)
+    for key in [key for key in padded if key.startswith(("whisper", "text", "snac"))]:
+        assert packed.pop(key).equal(padded.pop(key))
+    assert packed["cu_seq_lens_q"].diff().tolist() == padded["attention_mask"].sum(1).tolist()
+    assert (packed["labels"][0, packed["cu_seq_lens_q"][:-1]] == -100).all()
+    model = tiny_llama(datasets[0].layout.vocab_size)
+    torch.testing.assert_close(summed_loss(model, packed), summed_loss(model, padded), rtol=1e-5, atol=0)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_model_that_ignores_the_boundaries_is_refused(dtype):
+    llama = tiny_llama(16).to(dtype).train()
+    check_packing(llama)
+    assert llama.training
+    with pytest.raises(ConfigError, match="BloomForCausalLM lets the sequences"):
+        check_packing(BloomForCausalLM(BloomConfig(vocab_size=16, hidden_size=64)).to(dtype))
