@@ -6,12 +6,13 @@ import click
 
 from lhotse_ext import alignment
 from lhotse_ext.alignment.cuts import DEFAULT_MODEL
-from lhotse_ext.cli.cut_arguments import EXISTING, read_part
+from lhotse_ext.cli.cut_arguments import EXISTING, OUTPUT_FILE, read_part
+from lhotse_ext.exchange.file_names import as_unicode
 
 
 @click.command()
 @click.argument("cuts", type=EXISTING)
-@click.argument("output_cuts", type=click.Path(dir_okay=False, path_type=Path))
+@click.argument("output_cuts", type=OUTPUT_FILE)
 @click.option(
     "--model",
     default=DEFAULT_MODEL,
@@ -29,6 +30,7 @@ def align(cuts: Path, output_cuts: Path, model: str, language: str | None, devic
     alignment["word"].
     """
     report = alignment.align(read_part(cuts), output_cuts, model, language=language, device=device, overwrite=overwrite)
-    click.echo(f"Wrote {output_cuts}: {report.aligned:,} supervisions aligned, {report.kept:,} had words already.")
+    counts = f"{report.aligned:,} supervisions aligned, {report.kept:,} had words already"
+    click.echo(f"Wrote {as_unicode(output_cuts)}: {counts}.")
     if report.failed:
         click.echo(f"{len(report.failed):,} cut(s) could not be aligned, as named above.")

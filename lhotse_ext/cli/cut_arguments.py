@@ -1,23 +1,89 @@
-"""Reading the argument CUTS of the commands that go through cuts one by one."""
+"""The arguments of the commands that go through cuts one by one: where the cuts are, and where the result goes."""
 
+import re
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import click
+from lhotse import CutSet
 from lhotse.cut import Cut
 
 from lhotse_ext.cli.corpus_options import print_rejections
 from lhotse_ext.corpora import read_corpus
 from lhotse_ext.errors import ConfigError
+from lhotse_ext.files import user_path
+from lhotse_ext.store.folder import MANIFEST_NAME
 from lhotse_ext.store.manifests import checked_cuts
+from lhotse_ext.store.parts import paired_parts, split_of
+
+_SPLIT_WORDS = {"train", "training", "dev", "val", "valid", "validation", "test", "testing", "eval", "holdout"}
+
+
+class _Output(click.Path):
+    """A place to write to. A URL is refused while the command line is parsed, and so before any work."""
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
+        return super().convert(user_path(value), param, ctx)
+
 
 EXISTING = click.Path(exists=True, path_type=Path)
+OUTPUT = _Output(path_type=Path)
+OUTPUT_FILE = _Output(dir_okay=False, path_type=Path)
+OUTPUT_FOLDER = _Output(file_okay=False, path_type=Path)
 
 
 def read_part(path: Path, preferred: str | None = None) -> Iterator[Cut]:
     """The cuts of a manifest, or of a folder that has one part or else the part ``preferred``."""
+    parts = _read_parts(path)
+    if preferred in parts:
+        return checked_cuts(parts[preferred])
+    if len(parts) > 1:
+        raise ConfigError(f"{path} has the parts {', '.join(parts)}. Give the manifest of one of them.")
+    return checked_cuts(*parts.values())
+
+
+def read_spoken_parts(path: Path) -> dict[str, Iterator[Cut]]:
+    """The cuts of each split at ``path``. Of pairs these are the answers, since only those have codes."""
+    parts = _read_parts(path)
+    for questions, _ in paired_parts(parts):
+        del parts[questions]
+    if len(parts) == 1:
+        [(part, cuts)] = parts.items()
+        return {_lone_split(path, part): checked_cuts(cuts)}
+    return {split_of(part): checked_cuts(cuts) for part, cuts in parts.items()}
+
+
+def _read_parts(path: Path) -> dict[str, CutSet]:
     corpus = read_corpus(path)
     print_rejections(corpus.rejected)
-    if len(corpus.parts) > 1 and preferred not in corpus.parts:
-        raise ConfigError(f"{path} has the parts {', '.join(corpus.parts)}. Give the manifest of one of them.")
-    return checked_cuts(corpus.parts.get(preferred or "", next(iter(corpus.parts.values()))))
+    return dict(corpus.parts)
+
+
+def _lone_split(path: Path, part: str) -> str:
+    """Which split a single part is, going by its name or its folder's. The result is empty if neither says.
+
+    ``cuts_dev-clean``, ``dev.jsonl`` and ``dev/cuts.jsonl`` name their split, but ``cuts_aligned`` names none unless
+    it lies beside the manifest of a split.
+    """
+    folder = path.parent if path.is_file() else path
+    name = split_of(part or (_part_in_name(path) if path.is_file() else ""))
+    if _names_a_split(name):
+        return name
+    if name and MANIFEST_NAME.fullmatch(path.name):
+        beside = (_part_in_name(each) for each in folder.iterdir() if MANIFEST_NAME.fullmatch(each.name))
+        if any(map(_names_a_split, beside)):
+            return name
+    folder_name = folder.resolve().name
+    return folder_name if folder_name.lower() in _SPLIT_WORDS else ""
+
+
+def _part_in_name(manifest: Path) -> str:
+    if name := MANIFEST_NAME.fullmatch(manifest.name):
+        corpus = name["corpus"] or ""
+        return name["part"] or (corpus if _names_a_split(corpus) else "")
+    return manifest.name.partition(".")[0]
+
+
+def _names_a_split(name: str) -> bool:
+    return not _SPLIT_WORDS.isdisjoint(re.findall("[a-z]+", name.lower()))

@@ -5,14 +5,16 @@ from typing import Any
 
 import click
 
-from lhotse_ext.cli.cut_arguments import EXISTING, read_part
+from lhotse_ext.cli.cut_arguments import EXISTING, OUTPUT_FOLDER, read_part
 from lhotse_ext.datasets.voice_cloning import DEFAULT_TOKENIZER
 from lhotse_ext.exchange.chatterbox import export_chatterbox
+from lhotse_ext.exchange.file_names import as_unicode
+from lhotse_ext.store.folder import rejections_path
 
 
 @click.command()
 @click.argument("cuts", type=EXISTING)
-@click.argument("output", type=click.Path(file_okay=False, path_type=Path))
+@click.argument("output", type=OUTPUT_FOLDER)
 @click.option(
     "--tokenizer",
     metavar="MODEL",
@@ -45,6 +47,6 @@ def chatterbox(cuts: Path, output: Path, prompt: str, **options: Any) -> None:
     others = read_part(cuts) if prompt == "other" else None
     outcome = export_chatterbox(read_part(cuts), output, prompt_cuts=others, **options)
     written = len(outcome.files)
-    click.echo(f"Wrote {written:,} file(s) to {output}; {outcome.count - written:,} were there already.")
+    click.echo(f"Wrote {written:,} file(s) to {as_unicode(output)}; {outcome.count - written:,} were there already.")
     if outcome.left_out:
-        click.echo(f"{len(outcome.left_out):,} cut(s) were left out: see {output / 'rejected.jsonl'}.")
+        click.echo(f"{len(outcome.left_out):,} cut(s) were left out: see {as_unicode(rejections_path(output))}.")

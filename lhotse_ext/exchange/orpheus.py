@@ -1,9 +1,10 @@
-"""Orpheus sequences as a Parquet file that ``datasets.load_dataset`` opens, and back."""
+"""Orpheus sequences as a dataset of Parquet files that ``datasets.load_dataset`` opens."""
 
-import dataclasses
-import json
+import logging
+import math
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import ExitStack, suppress
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -11,78 +12,167 @@ from typing import Any
 from lhotse.cut import Cut
 
 from lhotse_ext.datasets.orpheus import OrpheusDataset
-from lhotse_ext.errors import DataError
+from lhotse_ext.datasets.requirements import transcript
+from lhotse_ext.errors import ConfigError, DataError
+from lhotse_ext.exchange.dataset_card import DatasetCard
+from lhotse_ext.exchange.file_names import as_unicode
+from lhotse_ext.exchange.orpheus_files import FORMAT, OrpheusFile, OrpheusWriter
 from lhotse_ext.exchange.outcome import Outcome
-from lhotse_ext.extras import require
+from lhotse_ext.exchange.splits import shard_name, split_files, split_names
 from lhotse_ext.files import replacing, user_path, writing_in
-from lhotse_ext.store.fields import FORMAT, check_format
-from lhotse_ext.text.tokens import TokenLayout
+from lhotse_ext.store.provenance import Provenance
 
-_METADATA = "lhotse_ext"
-_ROWS_IN_A_GROUP = 1000
+_DEFAULT_MAX_BYTES = 500_000_000
+_COMPARED_ROWS = 10_000  # This many of a split's first rows tell whether a new export is of the same clips.
+
+_log = logging.getLogger(__name__)
 
 
-def export_orpheus(cuts: Iterable[Cut], dataset: OrpheusDataset, output: str | os.PathLike[str]) -> Outcome:
-    """Write ``dataset``'s sequence for each cut as a row of ``id``, ``input_ids``, ``labels`` and ``attention_mask``.
+def export_orpheus(
+    cuts: Iterable[Cut] | Mapping[str, Iterable[Cut]],
+    dataset: OrpheusDataset,
+    output: str | os.PathLike[str],
+    *,
+    max_bytes: int | None = None,
+    overwrite: bool = False,
+) -> Outcome:
+    """Write ``dataset``'s sequence for each cut as a row. A cut that cannot be used is named and left out.
 
-    A cut that cannot be used is named and left out. The file's metadata holds the token layout, for ``decode``.
+    The columns are ``id``, ``input_ids``, ``labels``, ``attention_mask``, ``text``, ``speaker`` and ``duration``.
+    Every file records the token layout and the codec, for ``decode``.
 
-    :param output: a ``.parquet`` file, or a folder that gets ``train.parquet``.
+    :param cuts: the cuts of each split by its name. Cuts alone are the split ``train``.
+    :param output: a folder, which also gets a dataset card and keeps the other splits that it has. One split can also
+        go into a single ``.parquet`` file.
+    :param max_bytes: the largest file in a folder, unless one row alone is larger. The default is 500 MB.
+    :param overwrite: replace a split even if it holds other clips than these.
     """
-    arrow, parquet = (require(name, "parquet", "Writing Parquet") for name in ("pyarrow", "pyarrow.parquet"))
     output = user_path(output)
-    outcome = Outcome([output if output.suffix == ".parquet" else output / "train.parquet"])
-    types = {"input_ids": arrow.int32(), "labels": arrow.int64(), "attention_mask": arrow.int8()}  # As datasets' own.
-    schema = arrow.schema({"id": arrow.string()} | {name: arrow.list_(kind) for name, kind in types.items()})
-    metadata = {"format": FORMAT, "layout": dataclasses.asdict(dataset.layout)}
+    parts = cuts if isinstance(cuts, Mapping) else {"train": cuts}
+    splits = dict(zip(split_names(parts), parts.values(), strict=True))
+    if max_bytes is not None and max_bytes < 1:
+        raise ConfigError(f"max_bytes must be at least 1, not {max_bytes}.")
+    export = _Export(dataset)
+    if output.suffix != ".parquet":
+        with writing_in(output):
+            export.write_folder(splits, output, max_bytes or _DEFAULT_MAX_BYTES, overwrite)
+    elif len(splits) != 1 or max_bytes:
+        raise ConfigError(f"{output} is one file, so it cannot hold several splits or shards. Name a folder.")
+    else:
+        with writing_in(output.parent):
+            export.write_file(*splits.values(), output)
+    return export.outcome
 
-    def rows() -> Iterator[dict[str, Any]]:
+
+class _Export:
+    def __init__(self, dataset: OrpheusDataset) -> None:
+        self.outcome = Outcome()
+        self._dataset = dataset
+        self._codec = Provenance()
+
+    def write_file(self, cuts: Iterable[Cut], path: Path) -> None:
+        if writer := self._writer(self._rows(cuts)):
+            with replacing(path) as scratch:
+                writer.write_file(scratch, math.inf)
+            self.outcome.files.append(path)
+        self.outcome.require_any()
+
+    def write_folder(self, splits: Mapping[str, Iterable[Cut]], folder: Path, max_bytes: int, overwrite: bool) -> None:
+        card, earlier = DatasetCard(folder), _earlier_exports(folder, splits)
+        kept = [file for split, files in earlier.items() if split not in splits for file in files]
+        written: dict[str, list[Path]] = {}
+        # No file takes its name until all are written, so a failure leaves an earlier export whole.
+        with ExitStack() as finished:
+            for split, cuts in splits.items():
+                rows = self._rows(cuts)
+                if split in earlier and not overwrite:
+                    rows = _of_the_same_clips(rows, earlier[split], split)
+                if not (writer := self._writer(rows)):
+                    _log.warning("No cut of the split %r is usable, so it is not written.", split)
+                    continue
+                self._refuse_to_mix(kept)
+                paths = written[split] = []
+                while writer.has_rows:
+                    paths.append(folder / shard_name(split, len(paths)))
+                    writer.write_file(finished.enter_context(replacing(paths[-1])), max_bytes)
+            self.outcome.require_any()
+            self._refuse_to_mix(file for split, files in earlier.items() if split not in written for file in files)
+
+        for split, paths in written.items():
+            final = [path.replace(folder / shard_name(split, number, len(paths))) for number, path in enumerate(paths)]
+            self.outcome.files += final
+            for stale in {file.path for file in earlier.get(split, [])} - set(final):
+                stale.unlink(missing_ok=True)
+        card.write(_earlier_exports(folder, written), self._dataset.layout, self._codec)
+
+    def _rows(self, cuts: Iterable[Cut]) -> Iterator[dict[str, Any]]:
         for cut in cuts:
-            with outcome.item(cut.id):
-                ids, labels, _ = dataset.sequence(cut)
-                metadata.setdefault("snac", cut.custom.get("snac_info", {}))
-                yield {"id": cut.id, "input_ids": ids, "labels": labels, "attention_mask": [1] * len(ids)}
-        outcome.require_any()
+            with self.outcome.item(cut.id):
+                ids, labels, _ = self._dataset.sequence(cut)
+                if not self._codec.entries:
+                    self._codec = Provenance.of(cut, self._dataset.field)
+                speakers = dict.fromkeys(str(each.speaker) for each in cut.supervisions if each.speaker is not None)
+                yield {
+                    "id": as_unicode(cut.id),
+                    "input_ids": ids,
+                    "labels": labels,
+                    "text": transcript(cut),
+                    "speaker": as_unicode(", ".join(speakers)) or None,
+                    "duration": cut.duration,
+                }
 
-    with (
-        writing_in(outcome.files[0].parent),
-        replacing(outcome.files[0]) as scratch,
-        parquet.ParquetWriter(scratch, schema, compression="zstd") as writer,
-    ):
-        remaining = rows()
-        while group := list(islice(remaining, _ROWS_IN_A_GROUP)):
-            writer.write_table(arrow.Table.from_pylist(group, schema))
-        writer.add_key_value_metadata({_METADATA: json.dumps(metadata)})
-    return outcome
+    def _writer(self, rows: Iterator[dict[str, Any]]) -> OrpheusWriter | None:
+        """A writer for ``rows``, or None if there are none. The first row settles the layout and the codec."""
+        first = next(rows, None)
+        return None if first is None else OrpheusWriter(first, rows, self._dataset.layout, self._codec)
+
+    def _refuse_to_mix(self, kept: Iterable[OrpheusFile]) -> None:
+        """All splits are loaded as one dataset, so they need the same columns, and an id must mean one thing."""
+        for file in kept:
+            if file.format != FORMAT:
+                difference = "fewer columns, as an earlier release wrote it"
+            elif file.layout != self._dataset.layout:
+                difference = "another token layout"
+            elif not file.codec.same_weights(self._codec):
+                difference = "the codes of another model"
+            else:
+                continue
+            raise ConfigError(f"{file.path} has {difference}. Remove it, export it too, or choose another folder.")
 
 
-class OrpheusFile:
-    """A Parquet file with the column ``input_ids``, whoever wrote it. Iterating gives each row's id and ids.
+def _earlier_exports(folder: Path, replaced: Mapping[str, Any]) -> dict[str, list[OrpheusFile]]:
+    """The files that ``export_orpheus`` wrote into ``folder``, by split.
 
-    :ivar layout: the token layout, if the file names one.
-    :ivar snac: the provenance of its codes, if it has any.
+    :raises ConfigError: another file has the name of one of the splits ``replaced``.
     """
+    exports: dict[str, list[OrpheusFile]] = {}
+    for split, paths in split_files(folder).items():
+        for path in paths:
+            file = None
+            with suppress(DataError):  # The folder may hold any other Parquet file, such as the corpus itself.
+                file = OrpheusFile(path)
+            if file and file.format:
+                exports.setdefault(split, []).append(file)
+            elif split in replaced:
+                raise ConfigError(f"{path} is damaged, or is not an export. Remove it, or choose another folder.")
+    return exports
 
-    def __init__(self, path: Path) -> None:
-        self._path = path
-        parquet = require("pyarrow.parquet", "parquet", "Reading Parquet")
-        try:
-            self._file = parquet.ParquetFile(path)
-        except (OSError, ValueError) as error:
-            raise DataError(f"{path} is not a Parquet file, or is damaged ({error}). Write it again.") from error
-        if "input_ids" not in self._file.schema_arrow.names:
-            raise DataError(f"{path} has no column input_ids. Give a file that `export orpheus` wrote.")
-        metadata = json.loads((self._file.metadata.metadata or {}).get(_METADATA.encode(), "{}"))
-        if metadata:
-            check_format(metadata["format"], path)
-        self.layout = TokenLayout(**metadata["layout"]) if metadata else None
-        self.snac: dict[str, Any] = metadata.get("snac", {})
 
-    def __iter__(self) -> Iterator[tuple[str, list[int]]]:
-        columns = [name for name in ("id", "input_ids") if name in self._file.schema_arrow.names]
-        rows = (row for group in self._file.iter_batches(64, columns=columns) for row in group.to_pylist())
-        try:
-            for number, row in enumerate(rows):
-                yield str(row.get("id", f"{self._path.stem}-{number:06d}")), row["input_ids"]
-        except (OSError, ValueError) as error:
-            raise DataError(f"{self._path} is damaged ({error}). Write it again.") from error
+def _of_the_same_clips(
+    rows: Iterator[dict[str, Any]], earlier: list[OrpheusFile], split: str
+) -> Iterator[dict[str, Any]]:
+    """Pass ``rows`` on, and refuse at their end if most are not the clips of the files that they are to replace."""
+    # Corpora often number each split's clips from 0, so the id alone does not identify a clip.
+    columns = [name for name in ("id", "text", "duration") if name in earlier[0].columns]
+    old_rows = islice((row for file in earlier for row in file.rows(*columns)), _COMPARED_ROWS)
+    old_clips = {tuple(row[name] for name in columns) for row in old_rows}
+    count = shared = 0
+    for row in rows:
+        count += 1
+        shared += tuple(row[name] for name in columns) in old_clips
+        yield row
+    if 2 * shared < min(count, len(old_clips)):
+        raise ConfigError(
+            f"{earlier[0].path.parent} already has a split {split!r} of other clips. Give the new split its own name "
+            "with --split (in Python, pass {name: cuts}), or replace the old one with --overwrite."
+        )

@@ -6,15 +6,18 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from lhotse_ext.datasets.batching import add_reason
 from lhotse_ext.errors import DataError, Rejection
-from lhotse_ext.files import write_jsonl
+from lhotse_ext.exchange.file_names import as_unicode
+from lhotse_ext.store.folder import write_rejections
 
 _log = logging.getLogger(__name__)
 
 
 @dataclass
 class Outcome:
-    """
+    """What an export, an import or a decoding wrote and left out.
+
     :ivar files: the files that were written.
     :ivar count: the items in them.
     :ivar left_out: why the other items are not, by id.
@@ -30,23 +33,23 @@ class Outcome:
         try:
             yield
         except DataError as error:
-            self.left_out[name] = str(error)
+            add_reason(self.left_out, name, str(error))
             _log.warning("%r is left out. %s", name, error)
         else:
             self.count += 1
 
     def require_any(self) -> None:
-        """:raises DataError: no item could be used."""
+        """Raise :class:`DataError` if no item could be used."""
         if not self.count:
             first = next((f"{name!r}: {reason}" for name, reason in self.left_out.items()), "There are no items.")
             raise DataError(f"Nothing is usable, so nothing was written. {first}")
 
     def list_left_out(self, folder: Path) -> None:
-        """Write ``rejected.jsonl``."""
-        write_jsonl(folder / "rejected.jsonl", (Rejection(*each).to_dict() for each in self.left_out.items()))
+        """Write the folder's list of rejections."""
+        write_rejections(folder, (Rejection(name, reason) for name, reason in self.left_out.items()))
 
     def __str__(self) -> str:
-        names = [str(path) for path in self.files]
+        names = [as_unicode(path) for path in self.files]
         where = " and ".join(names) if len(names) < 3 else f"{len(names):,} files, {names[0]} to {names[-1]}"
         left_out = f" {len(self.left_out):,} were left out, as named above." if self.left_out else ""
         return f"Wrote {self.count:,} item(s) to {where}.{left_out}"

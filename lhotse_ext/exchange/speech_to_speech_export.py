@@ -12,6 +12,7 @@ import torch
 from lhotse.cut import Cut
 
 from lhotse_ext.datasets import spoken
+from lhotse_ext.datasets.codes import DEFAULT_FIELD, codec_of
 from lhotse_ext.datasets.requirements import transcript
 from lhotse_ext.errors import ConfigError, DataError
 from lhotse_ext.exchange.outcome import Outcome
@@ -19,7 +20,6 @@ from lhotse_ext.exchange.speech_to_speech_item import ORIGINAL, Content
 from lhotse_ext.files import replacing, user_path, writing_in
 from lhotse_ext.models.text_tokenizer import TextTokenizer
 from lhotse_ext.store.fields import load_field
-from lhotse_ext.text.tokens import ORPHEUS
 
 # Bytes that torch.save adds to a file and to each tensor, with room to spare.
 _FILE_OVERHEAD, _TENSOR_OVERHEAD = 2048, 400
@@ -32,15 +32,17 @@ def export_speech_to_speech(
     *,
     tokenizer: Any = None,
     max_bytes: int | None = None,
+    field: str = DEFAULT_FIELD,
 ) -> Outcome:
     """Write one dict for each pair, in the questions' order. A pair that cannot be used is named and left out.
 
     :param questions: cuts with the field ``whisper``.
-    :param answers: cuts with the field ``snac`` and the same ids, in any order.
+    :param answers: cuts with codes and the same ids, in any order.
     :param output: a ``.pt`` file. Its items are all in memory while it is written.
     :param tokenizer: makes ``text_tokens`` and each word's ``tokens``. Without one, stored tokens are written.
     :param max_bytes: split into files of at most this size, ``NAME-00000.pt`` and so on. An item that is larger
         gets a file of its own.
+    :param field: the answers' field of codes.
     """
     output = user_path(output)
     if output.suffix not in (".pt", ".pth"):
@@ -52,16 +54,18 @@ def export_speech_to_speech(
     def items() -> Iterator[dict[str, Any]]:
         for question, answer in pairs:
             with outcome.item(question.id):
-                yield _item(question, answer, text_tokenizer)
+                yield _item(question, answer, field, text_tokenizer)
         outcome.require_any()
 
     # No file takes its name until all are written, so a failure leaves an earlier export whole.
     with writing_in(output.parent), ExitStack() as finished:
         for number, part in enumerate(_parts(items(), max_bytes) if max_bytes else [list(items())]):
             outcome.files.append(output.with_stem(f"{output.stem}-{number:05d}") if max_bytes else output)
+            scratch = finished.enter_context(replacing(outcome.files[-1]))
             try:
-                torch.save(part, finished.enter_context(replacing(outcome.files[-1])))
-            except RuntimeError as error:  # How torch reports a full disk, or a folder that it may not write to.
+                with scratch.open("wb") as file:  # torch cannot open a name that is not UTF-8.
+                    torch.save(part, file)
+            except RuntimeError as error:  # This is how torch reports a full disk.
                 raise OSError(str(error).partition("\n")[0]) from error
     if max_bytes:  # Parts that remain of a longer export would be read as data.
         is_part = re.compile(rf"{re.escape(output.stem)}-\d{{5}}\{output.suffix}").fullmatch
@@ -87,12 +91,12 @@ def _joined(questions: Iterable[Cut], answers: Iterable[Cut]) -> list[tuple[Cut,
     return [(cut, sides["answer"][cut_id]) for cut_id, cut in sides["question"].items()]
 
 
-def _item(question: Cut, answer: Cut, tokenizer: TextTokenizer | None) -> dict[str, Any]:
-    spoken.count_frames(answer, ORPHEUS)
+def _item(question: Cut, answer: Cut, field: str, tokenizer: TextTokenizer | None) -> dict[str, Any]:
+    codec = codec_of(answer, field)
     features = torch.from_numpy(load_field(question, "whisper"))
     tokens, by_word = spoken.text_tokens(answer, tokenizer) or ([], None)
-    words, by_word = spoken.aligned_words(answer), by_word or []
-    content = Content(load_field(answer, "snac"), _text(question), _text(answer), tokens, words, by_word)
+    words, by_word = spoken.aligned_words(answer, field), by_word or []
+    content = Content(load_field(answer, field), codec, _text(question), _text(answer), tokens, words, by_word)
     if ORIGINAL in answer.custom:
         original = torch.load(io.BytesIO(load_field(answer, ORIGINAL).tobytes()), weights_only=True)
         form = original["whisper_features"]
@@ -103,7 +107,7 @@ def _item(question: Cut, answer: Cut, tokenizer: TextTokenizer | None) -> dict[s
     # Other aligners list pauses as words without text.
     content.words = [word for word in words if word.word.strip()]
     content.word_tokens = [each for each, word in zip(by_word, words, strict=False) if word.word.strip()]
-    mark = {"untrained": True} if answer.custom.get("snac_info", {}).get("untrained") else {}
+    mark = {"untrained": True} if codec.untrained else {}
     return {"id": question.id, "whisper_features": features, **content.to_dict(), **mark}
 
 

@@ -1,7 +1,6 @@
 """Speech-to-speech ``.pt`` lists as a folder of paired cuts, in the form that ``extract`` writes."""
 
 import io
-import json
 import os
 import uuid
 from collections.abc import Mapping, Sequence
@@ -16,32 +15,26 @@ from lhotse.supervision import AlignmentItem
 from lhotse_ext.errors import ConfigError
 from lhotse_ext.exchange.outcome import Outcome
 from lhotse_ext.exchange.speech_to_speech_item import ORIGINAL, Content, read_features
-from lhotse_ext.files import replacing, user_path, write_jsonl, writing_in
+from lhotse_ext.files import user_path, write_jsonl, writing_in
 from lhotse_ext.store import fields
-from lhotse_ext.store.folder import manifest_path
-from lhotse_ext.store.hdf5 import ArrayFile
+from lhotse_ext.store.folder import cut_manifests, job_path, manifest_path, rejections_path
+from lhotse_ext.store.job import write_fields
 from lhotse_ext.store.parts import SIDES
+from lhotse_ext.store.provenance import Provenance
 from lhotse_ext.store.pt_lists import load_pt_list
-from lhotse_ext.text.tokens import ORPHEUS, SNAC_FRAME_RATE
+from lhotse_ext.store.shards import ready_made_shard, store_arrays
 
-_UNKNOWN = {"model": None, "weights": None}  # The file does not say what made its arrays.
-_PROVENANCE: dict[str, dict[str, Any]] = {
-    "whisper": {"extractor": "whisper", **_UNKNOWN, "frame_shift": 0.02},
-    "snac": {
-        "extractor": "snac",
-        **_UNKNOWN,
-        "frame_shift": 1 / SNAC_FRAME_RATE,
-        "codebook_size": ORPHEUS.codebook_size,
-    },
-    ORIGINAL: {"extractor": None, **_UNKNOWN, "frame_shift": None},
-}
+_UNKNOWN = {"model": None, "weights": None}  # The file does not say what made these arrays.
+_WHISPER_SHIFT = 0.02
+_WHISPER = Provenance({"extractor": "whisper", **_UNKNOWN, "frame_shift": _WHISPER_SHIFT})
+_ORIGINAL = Provenance({"extractor": None, **_UNKNOWN, "frame_shift": None})
 _SHARD_BYTES = 256 << 20
 
 
 def import_speech_to_speech(
     files: str | os.PathLike[str] | Sequence[str | os.PathLike[str]], output_dir: str | os.PathLike[str]
 ) -> Outcome:
-    """Write the items of ``files`` as ``cuts_source.jsonl.gz`` and ``cuts_target.jsonl.gz`` in ``output_dir``.
+    """Write the items of ``files`` as the parts ``source`` and ``target`` of a new dataset in ``output_dir``.
 
     The cuts have fields but no recordings, and last as long as their frames. Exporting them gives the same items
     again. An item that does not have the layout is left out and listed in ``rejected.jsonl``.
@@ -49,11 +42,13 @@ def import_speech_to_speech(
     paths = [user_path(each) for each in ([files] if isinstance(files, str | os.PathLike) else files)]
     folder = user_path(output_dir).resolve()
     outcome = Outcome([manifest_path(folder, side) for side in SIDES])
-    if taken := next((path for path in (folder / "job.json", *outcome.files) if path.exists()), None):
-        raise ConfigError(f"{taken} exists already. Import into a new folder.")
+    if folder.is_dir():
+        occupied = (job_path(folder), rejections_path(folder), *cut_manifests(folder).values())
+        if taken := next((path for path in occupied if path.exists()), None):
+            raise ConfigError(f"{taken} exists already. Import into a new folder.")
     pairs: dict[str, tuple[MonoCut, MonoCut]] = {}
     with writing_in(folder):
-        shards = _Shards(folder / "shards" / "imported")
+        shards = _Shards(folder)
         for path in paths:
             for index, item in enumerate(load_pt_list(path)):
                 with outcome.item(f"{path}, item {index}"):
@@ -61,38 +56,43 @@ def import_speech_to_speech(
                     pairs[cut_id] = _pair(cut_id, item, shards)
         outcome.require_any()
         shards.commit()
+        for side, manifest in enumerate(outcome.files):
+            write_jsonl(manifest, (pair[side].to_dict() for pair in pairs.values()))
         outcome.list_left_out(folder)
-        with replacing(folder / "job.json") as scratch:
-            scratch.write_text(json.dumps({"format": fields.FORMAT, "fields": _PROVENANCE}, indent=2) + "\n")
-            for side, manifest in enumerate(outcome.files):
-                write_jsonl(manifest, (pair[side].to_dict() for pair in pairs.values()))
+        write_fields(folder, shards.provenance)
     return outcome
 
 
 class _Shards:
-    """Puts arrays into HDF5 files of a bounded size, and attaches them to cuts."""
+    """Puts arrays into files of a bounded size, and attaches them to cuts.
+
+    :ivar provenance: that of each field so far.
+    """
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder
-        for abandoned in folder.glob("*.h5"):  # Of an import that was interrupted before its manifests.
+        self.provenance: dict[str, dict[str, Any]] = {}
+        pattern = ready_made_shard(folder, "imported-*")
+        for abandoned in pattern.parent.glob(pattern.name):  # An import was interrupted before its manifests.
             abandoned.unlink()
         self._begin()
 
     def _begin(self) -> None:
-        self._file, self._path, self._bytes = ArrayFile(), self._folder / f"{uuid.uuid4().hex}.h5", 0
+        self._path = ready_made_shard(self._folder, f"imported-{uuid.uuid4().hex}")
+        self._arrays: dict[str, np.ndarray] = {}
+        self._bytes = 0
 
-    def attach(self, cut: MonoCut, name: str, array: np.ndarray) -> MonoCut:
+    def attach(self, cut: MonoCut, name: str, array: np.ndarray, provenance: Provenance) -> MonoCut:
         if self._bytes >= _SHARD_BYTES:
             self.commit()
-        key = f"{name}-{self._bytes}"
-        self._file.add(key, array)
+        key = f"{name}-{len(self._arrays)}"
+        self._arrays[key] = array
         self._bytes += array.nbytes
-        return fields.attach(cut, name, self._path, key, array.shape, _PROVENANCE[name])
+        self.provenance.setdefault(name, provenance.to_dict())
+        return fields.attach(cut, name, self._path, key, array.shape, provenance.to_dict())
 
     def commit(self) -> None:
-        self._folder.mkdir(parents=True, exist_ok=True)
-        with replacing(self._path) as scratch:
-            scratch.write_bytes(self._file.close())
+        store_arrays(self._path, self._arrays)
         self._begin()
 
 
@@ -105,13 +105,11 @@ def _free_id(own: Any, positional: str, taken: Mapping[str, Any]) -> str:
 
 def _pair(cut_id: str, item: Mapping[str, Any], shards: _Shards) -> tuple[MonoCut, MonoCut]:
     features, content = read_features(item), Content.read(item)
-    question = _cut(cut_id, len(features) * _PROVENANCE["whisper"]["frame_shift"], content.question)
-    answer = _cut(cut_id, len(content.codes) / SNAC_FRAME_RATE, content.answer)
+    field, shift = _field_name(content.codec), content.codec.entries["frame_shift"]
+    question = _cut(cut_id, len(features) * _WHISPER_SHIFT, content.question)
+    answer = _cut(cut_id, len(content.codes) * shift, content.answer)
     if content.words:
-        words = [
-            AlignmentItem(word, start / SNAC_FRAME_RATE, (end - start) / SNAC_FRAME_RATE)
-            for word, start, end in content.words
-        ]
+        words = [AlignmentItem(word, start * shift, (end - start) * shift) for word, start, end in content.words]
         answer.supervisions[0].alignment = {"word": words}
     tokens = {"text_tokens": content.text_tokens, "word_tokens": content.word_tokens}
     answer.custom = {name: value for name, value in tokens.items() if value}
@@ -121,11 +119,20 @@ def _pair(cut_id: str, item: Mapping[str, Any], shards: _Shards) -> tuple[MonoCu
     # Cuts have no place for unknown keys, data types or lists that might be tensors, so the dict itself is kept.
     original = io.BytesIO()
     torch.save(_compact({**item, "whisper_features": item["whisper_features"][..., :0, :]}), original)
-    answer = shards.attach(answer, ORIGINAL, np.frombuffer(original.getbuffer(), np.uint8))
-    question, answer = (shards.attach(question, "whisper", features), shards.attach(answer, "snac", content.codes))
-    if item.get("untrained") is True:
-        answer.custom["snac_info"]["untrained"] = True
-    return _with_features(question, "whisper", 16000), _with_features(answer, "snac", 24000)
+    answer = shards.attach(answer, ORIGINAL, np.frombuffer(original.getbuffer(), np.uint8), _ORIGINAL)
+    question = shards.attach(question, "whisper", features, _WHISPER)
+    mark = {"untrained": True} if item.get("untrained") is True else {}
+    answer = shards.attach(answer, field, content.codes, Provenance({**content.codec.entries, **mark}))
+    return _with_features(question, "whisper", 16000), _with_features(answer, field, 24000)
+
+
+def _field_name(codec: Provenance) -> str:
+    """The codec's own name, if a field can have that."""
+    try:
+        fields.check_name(codec.extractor or "")
+    except ConfigError:
+        return "codes"
+    return str(codec.extractor)
 
 
 def _with_features(cut: MonoCut, name: str, sampling_rate: int) -> MonoCut:
@@ -135,7 +142,7 @@ def _with_features(cut: MonoCut, name: str, sampling_rate: int) -> MonoCut:
         type=name,
         num_frames=array.shape[0],
         num_features=array.shape[1],
-        frame_shift=_PROVENANCE[name]["frame_shift"],
+        frame_shift=Provenance.of(cut, name).frame_shift,
         sampling_rate=sampling_rate,
         start=0.0,
         duration=cut.duration,

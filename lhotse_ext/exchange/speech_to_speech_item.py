@@ -7,23 +7,30 @@ from typing import Any
 import numpy as np
 import torch
 
+from lhotse_ext.datasets.codes import USUAL_CODECS, is_orpheus_codec, layout_of
 from lhotse_ext.datasets.interleaving import Word
 from lhotse_ext.errors import DataError
-from lhotse_ext.text.tokens import ORPHEUS
+from lhotse_ext.store.provenance import Provenance
+from lhotse_ext.text.tokens import SNAC_FRAME_RATE, code_type
 
 #: The field of an imported answer that holds its dict as it was, without the values of ``whisper_features``.
 ORIGINAL = "pt_item"
+
+# The key ``snac_tokens`` implies its codec, though not which weights.
+_SNAC = Provenance({**USUAL_CODECS["snac"].entries, "model": None, "weights": None, "frame_shift": 1 / SNAC_FRAME_RATE})
 
 
 @dataclass
 class Content:
     """All that a dict says beside its embeddings, whatever form it has there. What it lacks is empty.
 
-    :ivar codes: raw, int16 ``(frames, 7)``.
+    :ivar codes: the raw codes, ``(frames, slots)``.
+    :ivar codec: the provenance of the codes.
     :ivar word_tokens: one list for each of ``words``, if every word has one.
     """
 
     codes: np.ndarray
+    codec: Provenance
     question: str
     answer: str
     text_tokens: list[int]
@@ -32,14 +39,14 @@ class Content:
 
     @classmethod
     def read(cls, item: Mapping[str, Any]) -> "Content":
-        """:raises DataError: a key does not hold what the layout says."""
+        """Read a dict, and raise :class:`DataError` if a key does not hold what the layout says."""
         words = [] if item.get("word_alignments") is None else item["word_alignments"]
         if not isinstance(words, list | tuple):
             raise _malformed("word_alignments", "a list of dicts", words)
         timed = [_word(each) for each in words]
         has_tokens = all(each.get("tokens") is not None for each in words)
         return cls(
-            _codes(item.get("snac_tokens")),
+            *read_codes(item),
             _text(item, "text"),
             _text(item, "answer"),
             [] if item.get("text_tokens") is None else _integers(item["text_tokens"], "text_tokens").tolist(),
@@ -48,11 +55,14 @@ class Content:
         )
 
     def to_dict(self) -> dict[str, Any]:
-        """In the usual form: tensors of int64, and codes with Orpheus's offsets."""
+        """The dict in its usual form, with tensors of int64, and codes with Orpheus's offsets."""
         words: list[dict[str, Any]] = [word._asdict() for word in self.words]
         for word, tokens in zip(words, self.word_tokens, strict=False):
             word["tokens"] = tokens
-        item: dict[str, Any] = {"snac_tokens": torch.from_numpy(ORPHEUS.codes_to_ids(self.codes))}
+        ids = torch.from_numpy(layout_of(self.codec).codes_to_ids(self.codes))
+        # Another codec's ids get a key of their own, so that no trainer takes them for SNAC's.
+        is_snac = is_orpheus_codec(self.codec)
+        item: dict[str, Any] = {"snac_tokens": ids} if is_snac else {"audio_tokens": ids, "codec": self.codec.to_dict()}
         item |= {key: text for key, text in {"text": self.question, "answer": self.answer}.items() if text}
         if self.text_tokens:
             item["text_tokens"] = torch.tensor(self.text_tokens)
@@ -67,7 +77,7 @@ class Content:
 
 
 def read_features(item: Mapping[str, Any]) -> np.ndarray:
-    """``(frames, width)`` in the tensor's own precision. NumPy lacks bfloat16, which float32 holds exactly."""
+    """The embeddings ``(frames, width)`` in their own precision. NumPy lacks bfloat16, so that becomes float32."""
     features = item.get("whisper_features")
     if not (
         isinstance(features, torch.Tensor)
@@ -81,21 +91,34 @@ def read_features(item: Mapping[str, Any]) -> np.ndarray:
     return (features if features.dtype in (torch.float16, torch.float64) else features.float()).numpy()
 
 
-def _codes(tokens: Any) -> np.ndarray:
-    ids = _integers(tokens, "snac_tokens")
-    if len(ids) and ids.min() >= ORPHEUS.text_size:
-        codes = ORPHEUS.ids_to_codes(ids)
-    elif len(ids) and ids.min() >= 0 and ids.max() < ORPHEUS.codebook_size and not len(ids) % ORPHEUS.slots:
-        codes = ids.astype(np.int16).reshape(-1, ORPHEUS.slots)
+def read_codes(item: Mapping[str, Any]) -> tuple[np.ndarray, Provenance]:
+    """The answer's raw codes ``(frames, slots)``, and their codec."""
+    if "audio_tokens" in item and "snac_tokens" not in item:
+        key, codec = "audio_tokens", _codec(item.get("codec"))
+    else:
+        key, codec = "snac_tokens", _SNAC
+    ids, layout = _integers(item.get(key), key), layout_of(codec)
+    if len(ids) and ids.min() >= layout.text_size:
+        codes = layout.ids_to_codes(ids)
+    elif len(ids) and ids.min() >= 0 and ids.max() < layout.codebook_size and not len(ids) % layout.slots:
+        codes = ids.astype(code_type(layout.codebook_size)).reshape(-1, layout.slots)
     else:
         codes = np.empty(0)
     if not len(codes):
         found = f"{len(ids)} values from {ids.min()} to {ids.max()}" if len(ids) else "no values"
         raise DataError(
-            f"snac_tokens must hold {ORPHEUS.slots} values a frame, all raw codes (0 to {ORPHEUS.codebook_size - 1}) "
-            f"or all Orpheus ids (from {ORPHEUS.audio_start}), but has {found}. Mend or remove the item."
+            f"{key} must hold {layout.slots} values a frame, all raw codes (0 to {layout.codebook_size - 1}) "
+            f"or all Orpheus ids (from {layout.audio_start}), but has {found}. Mend or remove the item."
         )
-    return codes
+    return codes, codec
+
+
+def _codec(value: Any) -> Provenance:
+    codec = Provenance(value if isinstance(value, dict) else {})
+    has_sizes = all(isinstance(size, int) and size > 0 for size in (codec.slots, codec.codebook_size))
+    if not (has_sizes and isinstance(codec.extractor, str) and isinstance(codec.frame_shift, float)):
+        raise _malformed("codec", "a dict of extractor, slots, codebook_size and frame_shift", value)
+    return codec
 
 
 def _integers(value: Any, what: str) -> np.ndarray:

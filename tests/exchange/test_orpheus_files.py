@@ -36,7 +36,8 @@ def test_load_dataset_opens_the_dataset_s_sequences(tmp_path, output, caplog):
         rows = datasets.load_dataset(**source, split="train", cache_dir=tmp_path / "cache")
     dataset = OrpheusDataset(tokenizer(), speaker_prefix=True, mask_prompt=True)
     for row, cut in zip(rows, cuts, strict=True):
-        assert row == {"id": cut.id} | {key: value[0].tolist() for key, value in dataset[[cut]].items()}
+        about = {"id": cut.id, "text": cut.supervisions[0].text, "speaker": "tara", "duration": cut.duration}
+        assert row == about | {key: value[0].tolist() for key, value in dataset[[cut]].items()}
 
 
 def test_an_export_of_nothing_usable_fails_and_writes_nothing(tmp_path):
