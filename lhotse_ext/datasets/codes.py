@@ -54,7 +54,10 @@ def codec_of(cut: Cut, field: str, codebook_size: int | None = None) -> Provenan
     if isinstance(cut, MixedCut):
         raise DataError("The cut was padded or mixed, and that has no codes. Do so before extraction, or not at all.")
     if field not in (cut.custom or {}) and (others := code_fields(cut)):
-        raise DataError(f"Cut {cut.id!r} has no field {field!r}. Its codes are in the field {others[0]!r}: name that.")
+        raise DataError(
+            f"Cut {cut.id!r} has no field {field!r}. Add it with `lhotse-ext extract`, or name the field "
+            f"{others[0]!r}, which holds codes."
+        )
     check_field(cut, field)
     codes, codec = cut.custom[field], Provenance.of(cut, field)
     size = codec.codebook_size or codebook_size or USUAL_CODECS.get(field, codec).codebook_size

@@ -1,15 +1,13 @@
 """Rows of a Hugging Face dataset, with the columns ``audio`` and ``transcription``."""
 
-import io
 import os
 from collections.abc import Iterable, Mapping
 from functools import cached_property
 from typing import Any
 
 import numpy as np
-import soundfile
 
-from lhotse_ext.audio.reading import resample, to_mono
+from lhotse_ext.audio.reading import read_file, resample, to_mono
 from lhotse_ext.errors import ConfigError, DataError
 
 _TEXT_COLUMNS = ("transcription", "sentence", "text")
@@ -56,18 +54,16 @@ class Row:
     @cached_property
     def _decoded(self) -> tuple[np.ndarray, int]:
         audio: Any = {"path": self._audio} if isinstance(self._audio, str | os.PathLike) else self._audio
-        try:
-            if hasattr(audio, "get_all_samples"):
+        if hasattr(audio, "get_all_samples"):
+            try:
                 decoded = audio.get_all_samples()
-                return to_mono(decoded.data), decoded.sample_rate
-            if not isinstance(audio, Mapping):
-                raise DataError(f"The audio is {audio!r:.40}. Give a path, or its array and sampling_rate.")
-            if audio.get("array") is not None:
-                if not (audio.get("sampling_rate") or 0) > 0:
-                    raise DataError("The audio has no sampling_rate beside its array. Add it.")
-                return to_mono(audio["array"]), int(audio["sampling_rate"])
-            file = io.BytesIO(audio["bytes"]) if audio.get("bytes") else audio.get("path") or ""
-            samples, rate = soundfile.read(file, dtype="float32", always_2d=True)
-        except (RuntimeError, OSError) as error:
-            raise DataError(f"The audio cannot be decoded ({error}). Replace it, or remove the row.") from error
-        return to_mono(samples.mean(axis=1)), rate
+            except RuntimeError as error:
+                raise DataError(f"The audio cannot be decoded ({error}). Replace it, or remove the row.") from error
+            return to_mono(decoded.data), decoded.sample_rate
+        if isinstance(audio, Mapping) and audio.get("array") is not None:
+            if (audio.get("sampling_rate") or 0) <= 0:
+                raise DataError("The audio has no sampling_rate beside its array. Add it.")
+            return to_mono(audio["array"]), int(audio["sampling_rate"])
+        if isinstance(audio, Mapping) and (audio.get("bytes") or audio.get("path")):
+            return read_file(audio.get("bytes") or os.fspath(audio["path"]))
+        raise DataError(f"The audio is {audio!r:.40}. Give a path, or its array and sampling_rate.")

@@ -8,15 +8,16 @@ from typing import Any
 import numpy as np
 import torch
 from lhotse.cut import Cut
-from lhotse.cut.data import DataCut
 
 from lhotse_ext.datasets.batching import CutDataset, pad
 from lhotse_ext.datasets.chatterbox_text import chatterbox_text
+from lhotse_ext.datasets.codes import codec_of, count_frames, layout_of
 from lhotse_ext.datasets.mixed_weights import MixedWeights
-from lhotse_ext.datasets.requirements import check_length, transcript
+from lhotse_ext.datasets.requirements import check_length, load_embeddings, transcript
 from lhotse_ext.datasets.voice_prompts import SpeakerClips
 from lhotse_ext.errors import ConfigError, DataError
-from lhotse_ext.store.fields import check_field, load_field
+from lhotse_ext.store.fields import check_field, load_field, true_frame_shift
+from lhotse_ext.store.provenance import Provenance
 from lhotse_ext.text.tokens import TokenLayout
 
 DEFAULT_TOKENIZER = "ResembleAI/chatterbox"
@@ -25,7 +26,7 @@ _SPACE, _UNKNOWN = "[SPACE]", "[UNK]"
 
 
 class VoiceCloningDataset(CutDataset):
-    """Text, speech and a voice to imitate, from cuts with the fields ``speaker`` and ``s3`` or ``snac``.
+    """Text, speech and a voice to imitate, from cuts with the field ``speaker`` and a codec's codes.
 
     A batch has ``speaker_emb``, float32 ``(batch, 256)``, and three int64 ``(batch, tokens)`` padded with -1:
 
@@ -34,8 +35,8 @@ class VoiceCloningDataset(CutDataset):
     - ``prompt_tokens`` and ``prompt_token_lens``: the codes of the first ``prompt_duration`` seconds. They are
       the field ``<codec>_prompt`` where that holds those seconds encoded alone, and else the clip's first codes.
 
-    S3's codes end at 6560, 6561 is kept for a start token, and 6562 is the stop token. SNAC's are flattened, each
-    slot with a range of its own, and followed by the same two: the stop token is 28673 at 24 kHz.
+    S3's codes end at 6560, 6561 is kept for a start token, and 6562 is the stop token. Other codecs' codes are
+    flattened, each slot with a range of its own, and followed by the same two: SNAC's stop token is 28673 at 24 kHz.
 
     :param tokenizer: a hub name, a folder or a ``tokenizer.json``.
     :param turbo: Turbo's clean-up and end token. By default for any tokenizer that has no ``[SPACE]`` token.
@@ -86,8 +87,7 @@ class VoiceCloningDataset(CutDataset):
 
     def _check(self, cut: Cut) -> None:
         check_length(len(self._text_tokens(cut)), self._max_text_tokens, "text")
-        slots, stored = self._layout(cut).slots, cut.custom[self._codec]
-        count = round(cut.duration / stored.frame_shift) * slots + 1
+        count = self._layout(cut).slots * count_frames(cut, self._codec) + 1
         check_length(count, self._max_speech_tokens, "speech")
         check_field(voice := self._voice(cut), "speaker")
         self._weights.watch(voice, "speaker")
@@ -96,7 +96,7 @@ class VoiceCloningDataset(CutDataset):
     def _load(self, cut: Cut) -> dict[str, Any]:
         voice = self._voice(cut)
         return {
-            "speaker": load_field(voice, "speaker"),
+            "speaker": load_embeddings(voice, "speaker"),
             "text": self._text_tokens(cut),
             "speech": self._speech_tokens(cut),
             "prompt": self._prompt_tokens(voice),
@@ -132,12 +132,7 @@ class VoiceCloningDataset(CutDataset):
         return encoding.ids + self._text_ending
 
     def _layout(self, cut: Cut) -> TokenLayout:
-        info = check_field(cut, self._codec)
-        if not isinstance(cut, DataCut):
-            raise DataError("The cut is padded, and padding has no codes. Leave the padding to the dataset.")
-        if "codebook_size" not in info or info["frame_shift"] is None:
-            raise DataError(f"Field {self._codec!r} does not hold the clip's S3 or SNAC codes. Extract those.")
-        return TokenLayout.after(1, cut.custom[self._codec].shape[1], info["codebook_size"])
+        return layout_of(codec_of(cut, self._codec))
 
     def _has_voice(self, cut: Cut) -> bool:
         """One that has none is reported when it is a target itself."""
@@ -149,13 +144,15 @@ class VoiceCloningDataset(CutDataset):
         return True
 
     def _prompt_tokens(self, cut: Cut) -> np.ndarray:
-        name, codes = f"{self._codec}_prompt", cut.custom[self._codec]
-        info = cut.custom.get(f"{name}_info", {})
-        wanted = (self._prompt_duration, cut.custom[f"{self._codec}_info"]["weights"])
-        truncated = abs(cut.duration - codes.duration) > 1e-3
-        stored = (info.get("prompt_duration"), info.get("weights")) == wanted and not truncated
-        return self._flatten(cut, load_field(cut, name) if stored else self._unstored_prompt(cut))
+        field = f"{self._codec}_prompt"
+        prompt = Provenance.of(cut, field)
+        is_stored = (
+            prompt.entries.get("prompt_duration") == self._prompt_duration
+            and prompt.same_weights(Provenance.of(cut, self._codec))
+            and abs(cut.duration - cut.custom[self._codec].duration) <= 1e-3  # A truncated cut may start elsewhere.
+        )
+        return self._flatten(cut, load_field(cut, field) if is_stored else self._unstored_prompt(cut))
 
     def _unstored_prompt(self, cut: Cut) -> np.ndarray:
-        frame_shift = cut.custom[f"{self._codec}_info"]["frame_shift"]
-        return load_field(cut, self._codec)[: math.ceil(round(self._prompt_duration / frame_shift, 6))]
+        frames = math.ceil(round(self._prompt_duration / true_frame_shift(cut, self._codec), 6))
+        return load_field(cut, self._codec)[:frames]

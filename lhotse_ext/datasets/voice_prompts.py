@@ -5,20 +5,23 @@ from collections.abc import Iterable
 
 from lhotse.cut import Cut
 
+from lhotse_ext.datasets.batching import corpus_of
 from lhotse_ext.errors import DataError
 
 _log = logging.getLogger(__name__)
 
 
 class SpeakerClips:
-    """Cuts by speaker. If none names a speaker, as in LJSpeech, they all count as one speaker's."""
+    """Cuts by corpus and speaker. If none of a corpus names a speaker, as in LJSpeech, all count as one speaker's."""
 
     def __init__(self, cuts: Iterable[Cut]) -> None:
-        self._clips: dict[frozenset[str], list[Cut]] = {}
+        self._corpora: dict[str | None, dict[frozenset[str], list[Cut]]] = {}
         for cut in cuts:
-            self._clips.setdefault(_speakers(cut), []).append(cut)
-        if list(self._clips) == [frozenset()]:
-            _log.warning("No cut names its speaker, so prompts are drawn as if all had the same one.")
+            self._corpora.setdefault(corpus_of(cut), {}).setdefault(_speakers(cut), []).append(cut)
+        for corpus, by_speaker in self._corpora.items():
+            if not any(by_speaker):
+                which = f"No cut of {corpus!r}" if corpus else "No cut"
+                _log.warning(f"{which} names its speaker, so prompts are drawn as if all had the same one.")
 
     def other_than(self, cut: Cut, draw: int = 0) -> Cut:
         """A clip of the same speaker that shares no audio with ``cut``.
@@ -26,9 +29,11 @@ class SpeakerClips:
         :param draw: any number; it chooses among the clips.
         """
         speakers = _speakers(cut)
-        if not speakers and any(self._clips):
+        # Two corpora may each have a speaker "1". Clips that name no corpus serve for the cuts of any.
+        by_speaker = self._corpora.get(corpus_of(cut)) or self._corpora.get(None, {})
+        if not speakers and any(by_speaker):
             raise DataError("The cut names no speaker, so no other clip can lend its voice. Name its speaker.")
-        clips = self._clips.get(speakers, [])
+        clips = by_speaker.get(speakers, [])
         for i in range(draw, draw + len(clips)):
             if not _share_audio(cut, other := clips[i % len(clips)]):
                 return other
@@ -43,7 +48,7 @@ def _speakers(cut: Cut) -> frozenset[str]:
 
 
 def _share_audio(first: Cut, second: Cut) -> bool:
-    """Their ids do not tell: a sampler renames the cuts that it repeats."""
+    """Whether two cuts overlap. Different ids do not rule that out, as a sampler renames the cuts it repeats."""
     if first.id == second.id:
         return True
     recording = getattr(first, "recording_id", None)

@@ -32,6 +32,9 @@ class WhisperFinetuningDataset(CutDataset):
 
     :param model: a hub name or a transformers folder. Its weights are not read.
     :param language: a code or name, for every clip. By default each supervision's or row's own ``language``.
+    :param leading_space: start each transcript with one space, as Whisper's own training data does. Without it the
+        first token is one that the pretrained model finds very unlikely. It is off by default, as in
+        ``WhisperProcessor``.
     """
 
     def __init__(
@@ -39,6 +42,8 @@ class WhisperFinetuningDataset(CutDataset):
         model: str | os.PathLike[str],
         language: str | None = None,
         task: Literal["transcribe", "translate"] = "transcribe",
+        *,
+        leading_space: bool = False,
     ) -> None:
         source = ModelSource(os.fspath(model), _REMEDY)
         config = source.json("config.json") or {}
@@ -47,6 +52,7 @@ class WhisperFinetuningDataset(CutDataset):
             raise source.error("neither config.json nor preprocessor_config.json gives its number of mel bins")
         self._bins: int = bins
         self._max_tokens: int = config.get("max_target_positions", 448)
+        self._leading_space = leading_space
         self._labels = WhisperLabels(source, language, task)
 
     def __call__(self, rows: Any) -> Batch:
@@ -77,7 +83,9 @@ class WhisperFinetuningDataset(CutDataset):
 
     def _label(self, clip: Cut | Row) -> list[int]:
         if isinstance(clip, Row):
-            return self._labels.encode(check_text(clip.text), clip.language)
-        text, first = transcript(clip), clip.supervisions[0]
-        # A space in front changes the first token, so a transcript that stands alone is taken as it is.
-        return self._labels.encode(first.text if len(clip.supervisions) == 1 else text, first.language)
+            text, language = check_text(clip.text), clip.language
+        else:
+            text, language = transcript(clip), clip.supervisions[0].language
+            if len(clip.supervisions) == 1:  # A space in front changes the first token, so it is kept.
+                text = clip.supervisions[0].text
+        return self._labels.encode(f" {text.lstrip()}" if self._leading_space else text, language)

@@ -8,6 +8,8 @@ from lhotse_ext.errors import ConfigError, DataError
 from lhotse_ext.models.sources import ModelSource
 
 _ENGLISH_ONLY_END = 50256  # GPT-2's vocabulary. The multilingual one is a token longer.
+# Whisper's tokenizers differ in which of these they know, and spell the others out as text.
+_TAG = re.compile(r"<\|[^|<>]*\|>")
 
 _log = logging.getLogger(__name__)
 
@@ -44,9 +46,12 @@ class WhisperLabels:
 
     def encode(self, text: str, language: str | None) -> list[int]:
         """:param language: the clip's own, which counts only if none was set for all clips."""
+        if tag := _TAG.search(text):
+            raise DataError(
+                f"The transcript holds the tag {tag[0]!r:.40}, but it may hold no timestamp, no-speech, language, "
+                "start or end token. Leave only the words in it, or remove the clip."
+            )
         ids = self._tokenizer.encode(text, add_special_tokens=False).ids
-        if self._start in ids or self._end in ids:
-            raise DataError("The transcript holds Whisper's start or end token. Leave only the words in it.")
         if self._language and language:
             self._warn_if_overruled(str(language), self._language)
         return [*self._prefix(self._language or language), self._no_timestamps, *ids, self._end]

@@ -14,6 +14,7 @@ from lhotse.cut import Cut
 from tqdm import tqdm
 
 from lhotse_ext.audio.reading import read_cut
+from lhotse_ext.datasets.requirements import load_embeddings
 from lhotse_ext.datasets.voice_cloning import DEFAULT_TOKENIZER, VoiceCloningDataset
 from lhotse_ext.errors import ConfigError, DataError
 from lhotse_ext.exchange.file_names import file_stem
@@ -23,7 +24,8 @@ from lhotse_ext.files import replacing, user_path, writing_in
 from lhotse_ext.models.mel import SAMPLING_RATE
 from lhotse_ext.models.s3 import count_tokens
 from lhotse_ext.models.sources import read_torch_file
-from lhotse_ext.store.fields import load_field
+from lhotse_ext.store.folder import cut_manifests
+from lhotse_ext.store.provenance import Provenance
 
 _log = logging.getLogger(__name__)
 
@@ -48,7 +50,10 @@ def export_chatterbox(
     :return: the files written by this call, and the count of all that are now up to date.
     :raises DataError: no cut is usable, or ``output_dir`` cannot be written to.
     """
-    clips, folder, outcome = _Clips(tokenizer, s3, **options), user_path(output_dir), Outcome()
+    folder = user_path(output_dir)
+    clips, outcome = _Clips(tokenizer, s3, **options), Outcome()
+    if folder.is_dir() and cut_manifests(folder):
+        raise ConfigError(f"{folder} holds cuts, whose list of rejections this would replace. Choose another folder.")
     names: set[str] = set()
     with writing_in(folder):
         for cut in tqdm(cuts, unit=" clips", disable=None, leave=False):
@@ -61,9 +66,9 @@ def export_chatterbox(
                 names.add(path.name)
         outcome.list_left_out(folder)
         outcome.require_any()
-        if clips.turbo:  # The trainer compares this with its own tokenizer.
-            with replacing(folder / "preprocess_meta.json") as scratch:
-                scratch.write_text(json.dumps({"tokenizer_len": clips.text_vocab_size}))
+        # The trainer refuses a folder whose tokenizer differs from its own, which it can tell only from this file.
+        with replacing(folder / "preprocess_meta.json") as scratch:
+            scratch.write_text(json.dumps({"tokenizer_len": clips.text_vocab_size}))
     if others := sorted(path.name for path in folder.glob("*.pt") if path.name not in names):
         _log.warning(
             f"{folder} also holds {len(others):,} file(s) that are not of this export, such as {others[0]}. "
@@ -78,7 +83,7 @@ class _Clips(VoiceCloningDataset):
     def __init__(self, tokenizer: Any, s3: Any, **options: Any) -> None:
         super().__init__(tokenizer, codec="s3", **options)
         self._s3 = s3
-        self._extractors: dict[str, tuple[S3Extractor, dict[str, Any]]] = {}
+        self._extractors: dict[str, tuple[S3Extractor, Provenance]] = {}
 
     def write(self, cut: Cut, path: Path) -> bool:
         """Whether the file had to be written."""
@@ -86,7 +91,7 @@ class _Clips(VoiceCloningDataset):
         voice = self._voice(cut)
         content = {
             "speech_tokens": torch.from_numpy(self._speech_tokens(cut)),
-            "speaker_emb": torch.from_numpy(load_field(voice, "speaker")),
+            "speaker_emb": torch.from_numpy(load_embeddings(voice, "speaker")),
             "text_tokens": torch.tensor(self._text_tokens(cut), dtype=torch.int64 if self.turbo else torch.int32),
         }
         # Those three pin down the model and the prompt's clip, so its length is all that could still differ.
@@ -98,16 +103,16 @@ class _Clips(VoiceCloningDataset):
         return True
 
     def _unstored_prompt(self, cut: Cut) -> np.ndarray:
-        info = cut.custom["s3_info"]
-        model = os.fspath(self._s3 or info["model"])
+        stored = Provenance.of(cut, "s3")
+        model = os.fspath(self._s3 or stored.model or S3ExtractorConfig().model)
         if model not in self._extractors:
             extractor = S3Extractor(S3ExtractorConfig(model, prompt_duration=self._prompt_duration))
             try:
-                self._extractors[model] = extractor, extractor.provenance()
+                self._extractors[model] = extractor, Provenance(extractor.provenance())
             except ConfigError as error:
                 raise ConfigError(f"The prompts need the S3 model; name it with --s3. {error}") from error
         extractor, provenance = self._extractors[model]
-        if provenance["weights"] != info["weights"]:
+        if not provenance.same_weights(stored):
             raise ConfigError(f"{model!r} is not the model that made cut {cut.id!r}'s codes. Name that with --s3.")
         return extractor.encode(read_cut(cut, [SAMPLING_RATE])[SAMPLING_RATE], SAMPLING_RATE)
 

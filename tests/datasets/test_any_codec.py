@@ -36,7 +36,7 @@ def test_a_layout_that_was_handed_out_never_changes(tmp_path):
     assert OrpheusDataset(tokenizer(), field="mimi").layout_for([bare, wide]).slots == 16
     with pytest.raises(ConfigError, match="has seen none yet"):
         _ = OrpheusDataset(tokenizer(), field="own").layout
-    with pytest.raises(DataError, match=r"No cut has usable codes.*in the field 'mimi': name that"):
+    with pytest.raises(DataError, match=r"No cut has usable codes.*name the field 'mimi'"):
         OrpheusDataset(tokenizer()).layout_for([wide])
 
 

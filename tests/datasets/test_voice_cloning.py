@@ -129,6 +129,15 @@ def test_the_voice_comes_from_another_clip_of_the_speaker(cuts, model):
     assert seen == {(0, 1), (0, 2), (1, 0), (1, 2), (2, 0), (2, 1), (3, 4), (4, 3), (5, 3)}
 
 
+def test_speakers_of_two_corpora_who_share_a_name_do_not_lend_each_other_their_voices(cuts, model):
+    mixed = [fastcopy(cut, id=f"{i % 2}", custom={**cut.custom, "corpus": f"c{i // 2}"}) for i, cut in enumerate(cuts)]
+    for cut in mixed:
+        cut.supervisions[0].speaker = "1"
+    batch = VoiceCloningDataset(model, prompt_cuts=mixed)[mixed]
+    np.testing.assert_array_equal(batch["speaker_emb"], [cuts[i].load_speaker() for i in (1, 0, 3, 2)])
+    assert "no other usable clip" in batch.dropped["0"] and "'c2'" in batch.dropped["0"]
+
+
 def test_problems_are_named_from_the_manifest(cuts, model):
     quiet = cuts[2].perturb_volume(0.5, affix_id=False)
     broken = [
@@ -162,6 +171,10 @@ def test_the_export_holds_the_datasets_examples(manifest, cuts, model, tmp_path)
 
     expected = {"speech": torch.int64, "prompt": torch.int64, "speaker": torch.float32}
     assert dtypes() == expected | {"text": torch.int32}
+    size = Tokenizer.from_file(str(model / "tokenizer.json")).get_vocab_size()
+    assert json.loads((tmp_path / "preprocess_meta.json").read_text()) == {"tokenizer_len": size}
+    with pytest.raises(ConfigError, match="list of rejections"):
+        export_chatterbox(cuts, manifest.parent, model)
     assert len(export_chatterbox(cuts, tmp_path, GPT2).files) == 5
     assert dtypes() == expected | {"text": torch.int64}
     assert json.loads((tmp_path / "preprocess_meta.json").read_text()) == {"tokenizer_len": 50257}

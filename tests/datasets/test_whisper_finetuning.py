@@ -108,6 +108,20 @@ def test_what_does_not_fit_is_named_and_never_cut(dataset, tmp_path):
     assert "row 1 (long)" in batch.dropped
 
 
+def test_a_leading_space_gives_the_tokens_that_whisper_was_trained_on():
+    batch = WhisperFinetuningDataset(TINY, "en", leading_space=True)[
+        [row(text=each) for each in ("Hi you", "  Hi you")]
+    ]
+    assert batch["labels"][:, 3:-1].tolist() == [get_tokenizer(multilingual=True).encode(" Hi you")] * 2
+
+
+def test_a_tag_is_named_whether_or_not_the_tokenizer_knows_it(dataset):
+    tags = ["<|0.00|>", "<|0.01|>", "<|nospeech|>", "<|nocaptions|>", "<|de|>", "<|startofprev|>"]
+    batch = dataset[[*(row(text=f"{tag} Hi") for tag in tags), row(text="a < b | c > d")]]
+    assert all(tag in reason for tag, reason in zip(tags, batch.dropped.values(), strict=True))
+    assert batch.cut_ids == ["row 6"]
+
+
 def test_each_clip_may_have_its_own_language():
     batch = WhisperFinetuningDataset(TINY)[[row(language=each) for each in ("Chinese", "de-AT", None, "xx")]]
     assert batch["labels"][:, 0].tolist() == [50260, 50261]
