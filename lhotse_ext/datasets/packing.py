@@ -40,11 +40,25 @@ def pack_sequences(input_ids: Sequence[Sequence[int]], labels: Sequence[Sequence
     }
 
 
-def check_packing(model: Any) -> None:
-    """Try a causal model of transformers on a short packed row, as not every architecture keeps sequences apart.
+def prepare_for_packing(model: Any) -> None:
+    """Make a causal model of transformers quick on packed rows, and check that it keeps their sequences apart.
+
+    The model's results do not change, also on padded batches and in ``generate``, and neither does what it saves.
 
     :raises ConfigError: what the model predicts for one sequence depends on the sequence before it.
     """
+    from lhotse_ext.models.packed_attention import use_packed_attention
+
+    use_packed_attention(model)
+    if _leaks(model):
+        raise ConfigError(
+            f"{type(model).__name__} lets the sequences of a packed row see each other, so it would learn from text "
+            "and audio that do not belong together. Train it on padded batches."
+        )
+
+
+def _leaks(model: Any) -> bool:
+    """Whether the second sequence of a short packed row depends on the first, as in models that ignore positions."""
     first, second = [4, 5, 6], [1, 2, 3]
     row = pack_sequences([first, second], [first, second])
     inputs = {key: value.to(model.device) if torch.is_tensor(value) else value for key, value in row.items()}
@@ -59,11 +73,7 @@ def check_packing(model: Any) -> None:
     finally:
         hook.remove()
         model.train(was_training)
-    if gradient[: len(first)].any():
-        raise ConfigError(
-            f"{type(model).__name__} lets the sequences of a packed row see each other, so it would learn from text "
-            "and audio that do not belong together. Train it on padded batches."
-        )
+    return bool(gradient[: len(first)].any())
 
 
 def _joined(sequences: Sequence[Any]) -> torch.Tensor:

@@ -1,9 +1,19 @@
+from unittest.mock import Mock
+
 import pytest
 import torch
-from transformers import BloomConfig, BloomForCausalLM, DataCollatorWithFlattening, Trainer, TrainingArguments
+from transformers import (
+    AutoConfig,
+    AutoModelForCausalLM,
+    BloomConfig,
+    BloomForCausalLM,
+    DataCollatorWithFlattening,
+    Trainer,
+    TrainingArguments,
+)
 
 from lhotse_ext import ConfigError, OrpheusDataset, SpeechToSpeechDataset
-from lhotse_ext.datasets.packing import check_packing
+from lhotse_ext.datasets.packing import prepare_for_packing
 from tests.spoken import TEXTS, coded, pairs, tiny_llama, tokenizer
 
 
@@ -41,6 +51,34 @@ def test_a_llama_gives_the_padded_batch_s_loss_and_gradients(cuts, attention, ma
     assert abs(summed_loss(model, leaking) - losses[0]) > 0.1
 
 
+@pytest.mark.parametrize(
+    ("kind", "options"),
+    [("llama", {"num_key_value_heads": 1}), ("mistral", {"num_key_value_heads": 2, "sliding_window": 5}), ("gpt2", {})],
+)
+def test_a_prepared_model_computes_and_saves_the_same(cuts, tmp_path, monkeypatch, kind, options):
+    padded, packed = (OrpheusDataset(tokenizer(), field="mimi", packed=each) for each in (False, True))
+    sizes = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+    config = AutoConfig.for_model(kind, vocab_size=padded.layout_for(cuts).vocab_size, **sizes, **options)
+    model = AutoModelForCausalLM.from_config(config).eval()
+
+    def results(batch):
+        loss = summed_loss(model, batch)
+        said = model.generate(**padded.generation_inputs(TEXTS), max_new_tokens=4)
+        return loss, torch.autograd.grad(loss, list(model.parameters())), said
+
+    expected = results(padded[cuts])
+    prepare_for_packing(model)
+    for dataset in (padded, packed):
+        torch.testing.assert_close(results(dataset[cuts]), expected, rtol=1e-4, atol=1e-4)
+    model.save_pretrained(tmp_path / "saved")
+    assert "by_sequence" not in (tmp_path / "saved" / "config.json").read_text()
+
+    attend = Mock(wraps=torch.nn.functional.scaled_dot_product_attention)
+    monkeypatch.setattr(torch.nn.functional, "scaled_dot_product_attention", attend)
+    model(**packed[cuts])
+    assert [call.args[0].shape[2] for call in attend.call_args_list] == packed[cuts]["cu_seq_lens_q"].diff().tolist()
+
+
 def test_the_trainer_keeps_sequences_apart_even_with_its_cache_on(cuts, tmp_path):
     pytest.importorskip("accelerate")
     padded, packed = (OrpheusDataset(tokenizer(), field="mimi", packed=each) for each in (False, True))
@@ -68,7 +106,7 @@ def test_packed_answers_give_the_padded_ones_loss_and_keep_their_questions(tmp_p
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_a_model_that_ignores_the_boundaries_is_refused(dtype):
     llama = tiny_llama(16).to(dtype).train()
-    check_packing(llama)
+    prepare_for_packing(llama)
     assert llama.training
     with pytest.raises(ConfigError, match="BloomForCausalLM lets the sequences"):
-        check_packing(BloomForCausalLM(BloomConfig(vocab_size=16, hidden_size=64)).to(dtype))
+        prepare_for_packing(BloomForCausalLM(BloomConfig(vocab_size=16, hidden_size=64)).to(dtype))
