@@ -12,11 +12,11 @@ from lhotse.cut import Cut
 from lhotse.dataset.sampling.base import CutSampler
 
 from lhotse_samplers.budget import Budget, whole_number
-from lhotse_samplers.indexed import IndexedSource
+from lhotse_samplers.indexed import IndexedInput
+from lhotse_samplers.inputs import Cuts, open_input
 from lhotse_samplers.plan import Settings
 from lhotse_samplers.ranks import find_rank
 from lhotse_samplers.reader import Batch, Progress, Reader
-from lhotse_samplers.source import Cuts, open_source
 from lhotse_samplers.state import Fingerprint, Position, check_data, overridden, read_state, write_state
 
 Self = TypeVar("Self", bound="PlannedSampler")
@@ -44,9 +44,9 @@ class PlannedSampler(CutSampler):
         self._budget = Budget.from_options(limits, len(sides))
         self._group_by_length = bool(shuffle if group_by_length is None else group_by_length)
         self._buffer_size = None if buffer_size is None else whole_number("buffer_size", buffer_size, least=1)
-        self._source = open_source(*sides)
-        if world_size > 1 and not isinstance(self._source, IndexedSource):
-            self._source.check_shared()
+        self._input = open_input(*sides)
+        if world_size > 1 and not isinstance(self._input, IndexedInput):
+            self._input.check_shared()
         self._position = Position()
         #: The loaded position, until the first ``set_epoch`` after the load.
         self._restored: Position | None = None
@@ -59,7 +59,7 @@ class PlannedSampler(CutSampler):
     @property
     def num_cuts(self) -> int | None:
         """The cuts (or pairs) in an epoch, over all ranks and after :meth:`filter`. None when streaming."""
-        return self._source.num_cuts if isinstance(self._source, IndexedSource) else None
+        return self._input.num_cuts if isinstance(self._input, IndexedInput) else None
 
     @property
     def remaining_cuts(self) -> int | None:
@@ -71,18 +71,18 @@ class PlannedSampler(CutSampler):
     @property
     def remaining_duration(self) -> float | None:
         """The seconds in :attr:`remaining_cuts`; of the source side for pairs. None when streaming."""
-        if not isinstance(self._source, IndexedSource):
+        if not isinstance(self._input, IndexedInput):
             return None
-        return 0.0 if self._position.finished else self._source.remaining_duration(self._settings, self._position)
+        return 0.0 if self._position.finished else self._input.remaining_duration(self._settings, self._position)
 
     @property
     def remaining_steps(self) -> int | None:
         """The batches that each rank has yet to get in this epoch. None when streaming."""
-        if not isinstance(self._source, IndexedSource):
+        if not isinstance(self._input, IndexedInput):
             return None
         if self._position.finished:
             return 0
-        return self._source.remaining_steps(self._settings, self._position, self.world_size)
+        return self._input.remaining_steps(self._settings, self._position, self.world_size)
 
     @property
     def num_steps(self) -> int | None:
@@ -113,7 +113,7 @@ class PlannedSampler(CutSampler):
         """
         if self._just_restored_state and self._position.steps and not self._position.finished:
             raise ValueError("filter() would change the epoch being resumed. Call it before load_state_dict().")
-        self._source.filter(predicate)
+        self._input.filter(predicate)
         self._restored = None
         if not (self._just_restored_state and self._position.finished):
             self._move_to(Position(self.epoch))
@@ -201,10 +201,10 @@ class PlannedSampler(CutSampler):
         return Settings(self._budget, self.shuffle, self._group_by_length, self._buffer_size, self.drop_last, self.seed)
 
     def _fingerprint(self, settings: Settings, position: Position) -> Fingerprint:
-        return self._source.fingerprint([settings.budget, *(stage.budget for stage in position.earlier)])
+        return self._input.fingerprint([settings.budget, *(stage.budget for stage in position.earlier)])
 
     def _open(self, settings: Settings, position: Position) -> Reader:
-        return Reader(self._source, settings, position, self.world_size, self.rank, self._transforms)
+        return Reader(self._input, settings, position, self.world_size, self.rank, self._transforms)
 
     def _take_reader(self) -> Reader:
         """The batches after the present position. Reading them does not move the sampler."""

@@ -7,7 +7,6 @@ an atomic rename, so a reader sees all of it or none. Locks only save work.
 from __future__ import annotations
 
 import contextlib
-import fcntl
 import hashlib
 import os
 import secrets
@@ -15,12 +14,14 @@ import tempfile
 import time
 import warnings
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
 import msgspec
 import numpy as np
+from filelock import FileLock
+from platformdirs import user_cache_dir
 
 FOLDER_VARIABLE = "LHOTSE_SAMPLERS_CACHE"
 _LAYOUT = "v1"
@@ -64,14 +65,23 @@ def fetch(name: str, stamp: str, build: Builder, *, damaged: str | None = None) 
     if entry := usable(folder / file_name):
         return entry
     path = _writable(folder) / file_name
-    with _locked(path.with_suffix(".lock")):
-        return usable(path) or _write(path, stamp, build)
+    lock = FileLock(path.with_suffix(".lock"))
+    with contextlib.suppress(OSError, NotImplementedError):  # Without locks, each process builds its own.
+        lock.acquire()
+    try:
+        _remove_leftovers(path, locked=lock.is_locked)
+        # Where locks hold on one machine only, another may take our file for a leftover. It does so once.
+        for _ in range(2):
+            if entry := usable(path) or _write(path, stamp, build):
+                return entry
+    finally:
+        lock.release()
+    raise _cannot_build(path, f"{path.name} does not hold what was just written to it")
 
 
 def _preferred_folder() -> Path:
-    if chosen := os.environ.get(FOLDER_VARIABLE):
-        return Path(chosen).expanduser().absolute()
-    return Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser().absolute() / "lhotse-samplers"
+    chosen = os.environ.get(FOLDER_VARIABLE) or user_cache_dir("lhotse-samplers", appauthor=False)
+    return Path(chosen).expanduser().absolute()
 
 
 def _writable(folder: Path) -> Path:
@@ -81,9 +91,11 @@ def _writable(folder: Path) -> Path:
         return folder
     except OSError as error:
         remedy = f"Set {FOLDER_VARIABLE} to a writable folder."
-        spare = Path(tempfile.gettempdir()) / f"lhotse-samplers-{os.getuid()}"
+        with tempfile.TemporaryFile() as own_file:  # Windows has no os.getuid().
+            user = os.fstat(own_file.fileno()).st_uid
+        spare = Path(tempfile.gettempdir()) / f"lhotse-samplers-{user}"
         spare.mkdir(mode=0o700, exist_ok=True)
-        if spare.lstat().st_uid != os.getuid():
+        if spare.lstat().st_uid != user:
             raise PermissionError(f"Cannot write the index cache to {folder} or {spare}. {remedy}") from error
         warnings.warn(
             f"Cannot write the index cache to {folder} ({error.strerror}); using {spare}. {remedy}", stacklevel=2
@@ -91,36 +103,36 @@ def _writable(folder: Path) -> Path:
         return spare
 
 
-@contextlib.contextmanager
-def _locked(path: Path) -> Iterator[None]:
-    with contextlib.ExitStack() as stack:
-        with contextlib.suppress(OSError):  # a file system without locks: each process builds its own
-            fcntl.flock(stack.enter_context(path.open("ab")), fcntl.LOCK_EX)
-        yield
-
-
-def _write(path: Path, stamp: str, build: Builder) -> Entry:
-    for leftover in path.parent.glob(f"{path.stem}.*.partial"):
-        with contextlib.suppress(FileNotFoundError):  # another process was quicker
-            if time.time() - leftover.stat().st_mtime > _ABANDONED_AFTER_SECONDS:
+def _remove_leftovers(path: Path, *, locked: bool) -> None:
+    """Remove what killed builds left: this entry's files if we hold its lock, and any that have lain for long."""
+    for leftover in path.parent.glob("*.partial"):
+        with contextlib.suppress(OSError):  # Another process was quicker, or the file is another user's.
+            is_old = time.time() - leftover.stat().st_mtime > _ABANDONED_AFTER_SECONDS
+            if is_old or (locked and leftover.name.startswith(path.stem)):
                 leftover.unlink()
+
+
+def _write(path: Path, stamp: str, build: Builder) -> Entry | None:
+    """Build the entry. The result is None if another process removed or replaced the file meanwhile."""
     build_id = secrets.token_hex(8)
     partial = path.with_suffix(f".{build_id}.partial")
     try:
         with partial.open("wb") as file:
             _append_arrays(file, build(file), stamp, build_id)
-        entry = _read(partial, stamp)
-        if entry is None:
-            raise OSError(f"{partial} does not hold what was just written to it")
-        partial.replace(path)
+        with contextlib.suppress(FileNotFoundError):
+            partial.replace(path)
     except OSError as error:
-        raise OSError(
-            f"Cannot build the index cache in {path.parent}: {error}. If that folder is at fault, "
-            f"set {FOLDER_VARIABLE} to one with room for the uncompressed manifest."
-        ) from error
+        raise _cannot_build(path, str(error)) from error
     finally:
         partial.unlink(missing_ok=True)
-    return entry._replace(path=path)
+    return _read(path, stamp)
+
+
+def _cannot_build(path: Path, cause: str) -> OSError:
+    return OSError(
+        f"Cannot build the index cache in {path.parent}: {cause}. If that folder is at fault, "
+        f"set {FOLDER_VARIABLE} to one with room for the uncompressed manifest."
+    )
 
 
 def _append_arrays(file: BinaryIO, arrays: dict[str, np.ndarray], stamp: str, build_id: str) -> None:
@@ -136,7 +148,7 @@ def _append_arrays(file: BinaryIO, arrays: dict[str, np.ndarray], stamp: str, bu
 
 
 def _read(path: Path, stamp: str) -> Entry | None:
-    """The entry, or None if it has to be built."""
+    """Return the entry at ``path``, or None if it is missing, damaged or out of date."""
     try:
         with path.open("rb") as file:
             file.seek(-8, os.SEEK_END)

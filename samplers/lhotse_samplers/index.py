@@ -128,14 +128,14 @@ class FileIndex:
     def _lines(self, rows: np.ndarray) -> list[bytes] | None:
         """The rows' text, or None if it is not what was indexed."""
         starts, sizes, crcs = (self._entry.arrays[name][rows].tolist() for name in ("start", "size", "crc"))
+        lines = []
         try:
-            descriptor = os.open(self._entry.path if is_compressed(self._path) else self._path, os.O_RDONLY)
+            with (self._entry.path if is_compressed(self._path) else self._path).open("rb", buffering=0) as file:
+                for start, size in zip(starts, sizes, strict=True):
+                    file.seek(start)
+                    lines.append(file.read(size))
         except FileNotFoundError:
             return None
-        try:
-            lines = [os.pread(descriptor, size, start) for start, size in zip(starts, sizes, strict=True)]
-        finally:
-            os.close(descriptor)
         return lines if list(map(zlib.crc32, lines)) == crcs else None
 
 

@@ -11,20 +11,20 @@ from lhotse.cut import Cut
 
 from lhotse_samplers.batches import Batches
 from lhotse_samplers.budget import Budget, Length
+from lhotse_samplers.cut_index import CutIndex, join
 from lhotse_samplers.grouping import window_size
 from lhotse_samplers.hashing import derive_key, permutation
 from lhotse_samplers.index import row_blocks
 from lhotse_samplers.plan import Settings, plan_epoch
 from lhotse_samplers.state import Fingerprint, Position, other_data
 from lhotse_samplers.steps import Step, deal_to_the_end, even_out
-from lhotse_samplers.table import Table, join
 
 
-class IndexedSource:
+class IndexedInput:
     """One table, or two joined by id. An item is a row number of the first."""
 
-    def __init__(self, tables: list[Table]) -> None:
-        self._tables = tables
+    def __init__(self, tables: list[CutIndex]) -> None:
+        self._indexes = tables
         self._target_rows = join(*tables) if len(tables) == 2 else None
         self._kept: np.ndarray | None = None
         self._memo: dict[str, tuple[Any, Any]] = {}
@@ -34,7 +34,7 @@ class IndexedSource:
 
     @property
     def num_cuts(self) -> int:
-        return len(self._tables[0]) - self.rejected
+        return len(self._indexes[0]) - self.rejected
 
     @property
     def rejected(self) -> int:
@@ -42,34 +42,34 @@ class IndexedSource:
 
     def filter(self, predicate: Callable[[Cut], bool]) -> None:
         """Ask ``predicate`` about every cut that is still in, once and for all epochs."""
-        kept = np.ones(len(self._tables[0]), dtype=bool) if self._kept is None else self._kept.copy()
+        kept = np.ones(len(self._indexes[0]), dtype=bool) if self._kept is None else self._kept.copy()
         for block in row_blocks(len(kept)):
             rows = block[kept[block]]
             kept[rows] = [all(map(predicate, example)) for example in zip(*self.read(rows), strict=True)]
         self._kept, self._memo = kept, {}
 
     def measure(self, items: np.ndarray, length: Length) -> np.ndarray:
-        return self._tables[length.side].column(length)[self._rows(items, length.side)]
+        return self._indexes[length.side].column(length)[self._rows(items, length.side)]
 
     def read(self, items: np.ndarray) -> list[list[Cut]]:
         """The cuts of each side."""
-        return [table.read(self._rows(items, side)) for side, table in enumerate(self._tables)]
+        return [table.read(self._rows(items, side)) for side, table in enumerate(self._indexes)]
 
     def checksum(self, items: np.ndarray) -> int:
         return 0  # the fingerprint covers every cut
 
     def fingerprint(self, budgets: Iterable[Budget]) -> Fingerprint:
         """Identify all that a plan under these budgets depends on. Paths and formats play no part."""
-        durations = {Length(side) for side in range(len(self._tables))}
+        durations = {Length(side) for side in range(len(self._indexes))}
         lengths = sorted(durations.union(length for budget in budgets for length, _ in budget.limits))
 
         def compute() -> Fingerprint:
-            count = len(self._tables[0])
+            count = len(self._indexes[0])
             columns = (self.measure(np.arange(count), length).astype("<f8", copy=False) for length in lengths)
             return {
                 "input": "indexed",
                 "number of cuts": count,
-                "ids or their order": _digest([self._tables[0].id_hashes()]),
+                "ids or their order": _digest([self._indexes[0].id_hashes()]),
                 "durations or other lengths": _digest(columns),
                 "cuts that pass filter()": f"{self.num_cuts}/{_digest([self._kept])}"
                 if self._kept is not None and self.rejected
@@ -100,7 +100,7 @@ class IndexedSource:
         """All batches of the position's epoch, since the limits last changed."""
 
         def compute() -> Batches:
-            count = len(self._tables[0])
+            count = len(self._indexes[0])
             key = derive_key("cuts", settings.seed, position.epoch)
             items = permutation(count, key) if settings.shuffle else np.arange(count)
             if self._kept is not None:

@@ -14,8 +14,8 @@ from lhotse import CutSet
 from lhotse.cut import Cut
 from lhotse.dataset.sampling.base import attach_dataloading_info, mark_as_duplicate
 
+from lhotse_samplers.inputs import SamplerInput
 from lhotse_samplers.plan import Settings
-from lhotse_samplers.source import Source
 from lhotse_samplers.state import Position
 from lhotse_samplers.steps import Step, empty_epoch
 from lhotse_samplers.streamed import CHECKSUM_MODULUS
@@ -37,7 +37,7 @@ class Reader(Iterator[tuple[Batch, Progress]]):
 
     def __init__(
         self,
-        source: Source,
+        source: SamplerInput,
         settings: Settings,
         position: Position,
         world_size: int,
@@ -45,7 +45,7 @@ class Reader(Iterator[tuple[Batch, Progress]]):
         transforms: Sequence[Callable[[Batch], Batch]],
     ) -> None:
         self.process = os.getpid()
-        self._source, self._settings, self._position = source, settings, position
+        self._input, self._settings, self._position = source, settings, position
         self._world_size, self._rank, self._transforms = world_size, rank, transforms
         self._steps = iter(()) if position.finished else source.steps(settings, position, world_size)
         self._warned_of_long_cut = False
@@ -74,13 +74,13 @@ class Reader(Iterator[tuple[Batch, Progress]]):
             cuts=self._position.cuts + len(step.batches.items),
             steps=self._position.steps + 1,
             finished=step.last,
-            checksum=(self._position.checksum + self._source.checksum(step.batches.items)) % CHECKSUM_MODULUS,
-            discarded=self._source.rejected + (len(step.dropped.items) if step.dropped else 0),
+            checksum=(self._position.checksum + self._input.checksum(step.batches.items)) % CHECKSUM_MODULUS,
+            discarded=self._input.rejected + (len(step.dropped.items) if step.dropped else 0),
             repeated=repeated,
         )
 
     def _build(self, items: np.ndarray, earlier_copies: int) -> Batch:
-        sides = self._source.read(items)
+        sides = self._input.read(items)
         if len(items) == 1:
             self._warn_if_too_long(items, sides[0][0])
         if earlier_copies:
@@ -96,7 +96,7 @@ class Reader(Iterator[tuple[Batch, Progress]]):
 
     def _warn_if_too_long(self, items: np.ndarray, cut: Cut) -> None:
         budget = self._settings.budget
-        if not self._warned_of_long_cut and budget.fill(items, self._source.measure) > 1:
+        if not self._warned_of_long_cut and budget.fill(items, self._input.measure) > 1:
             self._warned_of_long_cut = True
             warnings.warn(
                 f"Cut {cut.id!r} alone exceeds the limits ({budget}), so it forms a batch of its own, as "
@@ -105,7 +105,7 @@ class Reader(Iterator[tuple[Batch, Progress]]):
             )
 
     def _explain_empty_epoch(self) -> None:
-        message = empty_epoch(self._settings, self._world_size, self._source.rejected)
+        message = empty_epoch(self._settings, self._world_size, self._input.rejected)
         if self._settings.drop_last:
             raise ValueError(message)
         warnings.warn(message, stacklevel=4)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 
 from lhotse_samplers.base import PlannedSampler
-from lhotse_samplers.source import Cuts
+from lhotse_samplers.inputs import Cuts
 
 
 class SingleCutSampler(PlannedSampler):

@@ -28,7 +28,7 @@ _IDS_REMEMBERED = 100_000
 _RANDOM_ID = re.compile(r"[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}")
 
 
-class StreamedSource:
+class StreamedInput:
     """One lazy CutSet, or two in step. An item is a tuple with one cut for each side."""
 
     def __init__(self, sides: list[CutSet]) -> None:

@@ -10,7 +10,7 @@ import numpy as np
 from lhotse_samplers.base import PlannedSampler
 from lhotse_samplers.batches import Batches
 from lhotse_samplers.budget import Length
-from lhotse_samplers.indexed import IndexedSource
+from lhotse_samplers.indexed import IndexedInput
 from lhotse_samplers.state import Position
 from lhotse_samplers.steps import empty_epoch, even_out
 
@@ -50,8 +50,8 @@ def summarize(sampler: PlannedSampler) -> Summary:
 
     :raises ValueError: if the input is streamed or the epoch is empty.
     """
-    source, settings, ranks = sampler._source, sampler._settings, sampler.world_size
-    if not isinstance(source, IndexedSource):
+    source, settings, ranks = sampler._input, sampler._settings, sampler.world_size
+    if not isinstance(source, IndexedInput):
         raise ValueError("A stream's lengths are not known ahead. Write it to a manifest first.")
     plan, dropped = even_out(source.plan(settings, Position(sampler.epoch)), source.measure, settings, ranks)
     if not len(plan):
@@ -77,7 +77,7 @@ def summarize(sampler: PlannedSampler) -> Summary:
     )
 
 
-def _side(plan: Batches, source: IndexedSource, side: int) -> tuple[SideSummary, np.ndarray]:
+def _side(plan: Batches, source: IndexedInput, side: int) -> tuple[SideSummary, np.ndarray]:
     """A side's figures, and the padded size of each of its batches."""
     durations = source.measure(plan.items, Length(side))
     padded = np.maximum.reduceat(durations, plan.bounds[:-1]) * plan.sizes

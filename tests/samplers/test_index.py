@@ -152,7 +152,7 @@ def test_many_ranks_build_at_once(locks, tmp_path, scans, cache_folder, monkeypa
         raise OSError("No locks available")
 
     if not locks:
-        monkeypatch.setattr(cache.fcntl, "flock", refuse)
+        monkeypatch.setattr("fcntl.flock", refuse)
     cuts, path = random_cuts(1500), tmp_path / "cuts.jsonl.gz"
     cuts.to_file(path)
     context = multiprocessing.get_context("fork")
@@ -164,7 +164,33 @@ def test_many_ranks_build_at_once(locks, tmp_path, scans, cache_folder, monkeypa
     for process in processes:
         process.join()
     assert scans() == 1 or not locks
-    assert sorted(file.suffix for file in cache_folder.iterdir()) == [".lock", ".v1"]
+    assert [file.suffix for file in cache_folder.iterdir() if file.suffix != ".lock"] == [".v1"]
+
+
+def test_the_next_run_removes_what_a_killed_build_left(path, cache_folder, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(index, "scan", lambda *arguments: os._exit(1))
+        killed = multiprocessing.get_context("fork").Process(target=read_all, args=(path,))
+        killed.start()
+        killed.join()
+    assert list(cache_folder.glob("*.partial"))
+    assert len(read_all(path)) == 50
+    assert not list(cache_folder.glob("*.partial"))
+
+
+def test_a_build_whose_file_another_machine_removed_is_done_again(path, cache_folder, monkeypatch):
+    def scan(*arguments):
+        monkeypatch.setattr(index, "scan", manifest.scan)
+        next(cache_folder.glob("*.partial")).unlink()
+        return manifest.scan(*arguments)
+
+    monkeypatch.setattr(index, "scan", scan)
+    assert len(read_all(path)) == 50
+
+
+def test_the_index_needs_no_posix_calls(path, monkeypatch):
+    monkeypatch.delattr(os, "pread")
+    assert len(read_all(path)) == 50 and not hasattr(cache, "fcntl")
 
 
 def test_nothing_is_written_beside_the_data(path):

@@ -15,7 +15,7 @@ from lhotse_samplers.index import FileIndex, ListIndex
 _IDS_NAMED = 5
 
 
-class Table:
+class CutIndex:
     """Cuts with distinct ids that can be measured without building them, and read by row.
 
     :param parts: manifest files and lists of cuts, one after the other.
@@ -78,7 +78,7 @@ class Table:
             )
 
 
-def join(source: Table, target: Table) -> np.ndarray | None:
+def join(source: CutIndex, target: CutIndex) -> np.ndarray | None:
     """The target's row for each of the source's, or None if the two are in the same order."""
     source_ids, target_ids = source.id_hashes(), target.id_hashes()
     if np.array_equal(source_ids, target_ids):
@@ -94,7 +94,7 @@ def join(source: Table, target: Table) -> np.ndarray | None:
     return rows
 
 
-def _unmatched(table: Table, rows: np.ndarray, side: str, other_side: str, other: Table) -> str:
+def _unmatched(table: CutIndex, rows: np.ndarray, side: str, other_side: str, other: CutIndex) -> str:
     if not len(rows):
         return ""
     ids = ", ".join(repr(cut.id) for cut in table.read(rows[:_IDS_NAMED]))

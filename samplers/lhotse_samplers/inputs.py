@@ -8,22 +8,22 @@ from typing import TypeAlias
 
 from lhotse import CutSet, load_manifest
 
-from lhotse_samplers.indexed import IndexedSource
+from lhotse_samplers.cut_index import CutIndex
+from lhotse_samplers.indexed import IndexedInput
 from lhotse_samplers.lazy import indexable_parts, is_jsonl_file
-from lhotse_samplers.streamed import StreamedSource
-from lhotse_samplers.table import Table
+from lhotse_samplers.streamed import StreamedInput
 
 Cuts: TypeAlias = CutSet | str | os.PathLike
-Source = IndexedSource | StreamedSource
+SamplerInput = IndexedInput | StreamedInput
 
 
-def open_source(*sides: Cuts) -> Source:
+def open_input(*sides: Cuts) -> SamplerInput:
     """Index the cuts if every side allows it, else stream them."""
     cut_sets = [_as_cut_set(side) for side in sides]
     indexable = [parts for cuts in cut_sets if (parts := indexable_parts(cuts)) is not None]
     if len(indexable) < len(cut_sets):
-        return StreamedSource(cut_sets)
-    return IndexedSource([Table(parts) for parts in indexable])
+        return StreamedInput(cut_sets)
+    return IndexedInput([CutIndex(parts) for parts in indexable])
 
 
 def _as_cut_set(cuts: Cuts) -> CutSet:
