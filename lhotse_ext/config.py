@@ -3,12 +3,14 @@
 import dataclasses
 import difflib
 import math
-import re
 import types
 import typing
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, Literal, TypeVar
+
+import msgspec
 
 from lhotse_ext.errors import ConfigError
 from lhotse_ext.files import user_path
@@ -16,8 +18,15 @@ from lhotse_ext.yaml_files import read_yaml
 
 Config = TypeVar("Config")
 
-_TRUTH = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
-_KINDS = {str: "text", int: "a whole number", float: "a number", bool: "true or false", type(None): "null"}
+_TRUTH = {"yes": True, "on": True, "no": False, "off": False}
+_KINDS = {
+    str: "text",
+    int: "a whole number",
+    float: "a number",
+    bool: "true or false",
+    Path: "a path",
+    type(None): "null",
+}
 
 
 def load_yaml(path: str | Path) -> dict[str, Any]:
@@ -47,9 +56,8 @@ def check_keys(values: Iterable[Any], allowed: Iterable[str], where: str) -> Non
 def from_mapping(cls: type[Config], values: Mapping[str, Any], where: str) -> Config:
     """Build the dataclass ``cls`` from ``values``, checking the keys and the type of each value.
 
-    Fields may be ``str``, ``int``, ``float``, ``bool``, ``Path``, a ``Literal``, another dataclass, or a
-    union of those and None. Text that spells a wanted number or truth value is converted. Values of fields
-    of any other type are passed on unchecked.
+    ``msgspec.convert`` checks each value, and converts a text that spells a wanted number or truth value. It is not
+    given the whole dataclass, because it would pass over a misspelt key.
 
     :param where: the place to name in messages.
     """
@@ -69,42 +77,43 @@ def from_mapping(cls: type[Config], values: Mapping[str, Any], where: str) -> Co
 
 
 def _convert(value: Any, hint: Any, where: str) -> Any:
+    """``value`` as the first type in ``hint`` that it fits."""
     is_union = typing.get_origin(hint) in (typing.Union, types.UnionType)
     kinds = typing.get_args(hint) if is_union else (hint,)
-    if type(value) in kinds and value == value:  # NaN is never a setting.
+    if type(value) in kinds and not _is_nan(value):
         return value
-    wanted = []
     for kind in kinds:
-        if typing.get_origin(kind) is Literal:
-            for choice in typing.get_args(kind):
-                if str(choice).lower() == str(value).strip().lower() and value is not None:
-                    return choice
-                wanted.append(repr(choice))
-        elif dataclasses.is_dataclass(kind):
+        if dataclasses.is_dataclass(kind):
             return from_mapping(typing.cast(type, kind), value, where)
-        elif kind in _KINDS or kind is Path:
-            if (converted := _respell(value, kind)) is not None:
-                return converted
-            wanted.append(_KINDS.get(kind, "a path"))
-        else:
-            return value
+        if kind in (str, Path) and isinstance(value, str | Path):
+            return user_path(value) if kind is Path else str(value)
+        for spelling in _spellings(value):
+            with suppress(msgspec.ValidationError):
+                if not _is_nan(converted := msgspec.convert(spelling, kind, strict=False)):
+                    return converted
+    wanted = " or ".join(map(_describe, kinds))
     remedy = " Put it in quotes." if str in kinds and isinstance(value, int | float) else ""
-    raise ConfigError(f"{where} must be {' or '.join(wanted)}, but is {_show(value)}.{remedy}")
+    raise ConfigError(f"{where} must be {wanted}, but is {_show(value)}.{remedy}")
 
 
-def _respell(value: Any, kind: type) -> Any:
-    """``value`` as a ``kind``, or None if it does not spell one."""
-    if kind in (str, Path):
-        convert = user_path if kind is Path else str
-        return convert(value) if isinstance(value, str | Path) else None
-    text = str(value).strip().lower()
-    if kind is bool:
-        return _TRUTH.get(text)
-    if kind is int:
-        return int(text.split(".")[0]) if re.fullmatch(r"[-+]?[0-9]{1,100}(\.0*)?", text) else None
-    if kind is float and re.fullmatch(r"[-+]?([0-9]+\.?[0-9]*|\.[0-9]+)(e[-+]?[0-9]+)?", text):
-        return number if math.isfinite(number := float(text)) else None
-    return None
+def _spellings(value: Any) -> Iterator[Any]:
+    """The value, and then what a text such as ``Fit``, ``yes`` or ``010`` means. msgspec knows only JSON's forms."""
+    yield value
+    if isinstance(value, str):
+        text = value.strip().lower()
+        yield _TRUTH.get(text, text)
+        with suppress(ValueError):
+            yield float(text)
+
+
+def _is_nan(value: Any) -> bool:
+    return isinstance(value, float) and math.isnan(value)
+
+
+def _describe(kind: Any) -> str:
+    if typing.get_origin(kind) is Literal:
+        return " or ".join(map(repr, typing.get_args(kind)))
+    return _KINDS.get(kind, str(kind))
 
 
 def _show(value: Any) -> str:

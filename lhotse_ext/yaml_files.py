@@ -1,4 +1,8 @@
-"""Reading YAML as people type it, within limits, with errors that give the line."""
+"""Reading YAML as people type it, within limits, with errors that give the line.
+
+PyYAML does the parsing. Its ``safe_load`` alone would not do: it reads the language ``no`` as false and ``1e-3`` as
+text, lets a repeated key win silently, and expands aliases without a limit.
+"""
 
 import json
 import re
