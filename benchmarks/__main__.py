@@ -11,6 +11,7 @@ from benchmarks.race import environment, pin
 # Where the figures stand, and the cores to run on. None leaves the choice to the benchmark.
 BENCHMARKS = {
     "extraction": ("docs/benchmarks.md", None),
+    "mimi": ("docs/extractors.md", None),
     "gpu": ("docs/benchmarks.md", None),
     "whisper_rounding": ("docs/benchmarks.md", None),
     "whisper_fit": ("docs/benchmarks.md", None),

@@ -49,7 +49,7 @@ def extractor(folder, **settings):
     return MimiExtractor(MimiExtractorConfig(folder, **{"device": "cpu", **settings}))
 
 
-@pytest.mark.parametrize("length", [1, 959, 961, FRAME, FRAME + 1, 4 * FRAME + 7, 128 * FRAME + 5, 25 * RATE + 11])
+@pytest.mark.parametrize("length", [1, 959, 961, FRAME, FRAME + 1, 16 * FRAME + 7, 128 * FRAME + 5, 25 * RATE + 11])
 def test_codes_equal_transformers_at_any_length(small, length):
     model, folder = small
     clip = speech(26, RATE, start=0.5)[:length]

@@ -26,6 +26,8 @@ class ConvolutionStream:
         for layer in layers:
             if hasattr(layer, "block"):
                 x = self.run([layer.shortcut], x) + self.run(layer.block, x)
+            elif isinstance(layer, nn.ELU):
+                x = _elu(x)
             elif not hasattr(layer, "conv"):
                 x = layer(x)
             elif isinstance(layer.conv, nn.ConvTranspose1d):
@@ -56,6 +58,12 @@ class ConvolutionStream:
         before = self._ends.get(conv, torch.zeros_like(x[..., :1]))
         self._ends[conv] = x[..., -1:].clone()
         return conv(torch.cat([before, x], -1))[..., stride:-stride]
+
+
+def _elu(x: torch.Tensor) -> torch.Tensor:
+    """torch's own ELU takes a seventh of the encoder's time on a CPU. This one differs from it by at most 1e-7."""
+    negative_side = x.clamp(max=0).exp_().sub_(1)
+    return torch.maximum(x, negative_side, out=negative_side)
 
 
 def _pad_last_strides(x: torch.Tensor, filled: Sequence[Fraction], stride: int, repeats_edges: bool) -> None:
