@@ -10,6 +10,7 @@ from lhotse_ext.corpora import Corpus, CorpusOptions, prepare
 from lhotse_ext.datasets.asr import LfrAsrDataset, supervision_segments
 from lhotse_ext.datasets.lfr import low_frame_rate
 from lhotse_ext.datasets.orpheus import OrpheusDataset
+from lhotse_ext.datasets.packing import prepare_for_packing
 from lhotse_ext.datasets.speech_to_speech import SpeechToSpeechDataset
 from lhotse_ext.datasets.voice_cloning import VoiceCloningDataset
 from lhotse_ext.datasets.whisper import WhisperFinetuningDataset
@@ -34,7 +35,10 @@ from lhotse_ext.extractors import (
     WhisperExtractor,
     WhisperExtractorConfig,
 )
+from lhotse_ext.extractors.registry import decoder_for
 from lhotse_ext.store.fields import load_field
+from lhotse_ext.store.provenance import Provenance
+from lhotse_ext.text.generation import SpeechLogitsProcessor
 from lhotse_ext.text.tokens import TokenLayout
 from lhotse_ext.text.vocabulary import CharacterVocabulary
 
@@ -52,6 +56,7 @@ __all__ = [
     "ModelExtractor",
     "OrpheusDataset",
     "OutputSpec",
+    "Provenance",
     "Report",
     "S3Extractor",
     "S3ExtractorConfig",
@@ -59,6 +64,7 @@ __all__ = [
     "SnacExtractorConfig",
     "SpeakerExtractor",
     "SpeakerExtractorConfig",
+    "SpeechLogitsProcessor",
     "SpeechToSpeechDataset",
     "TokenLayout",
     "VoiceCloningDataset",
@@ -67,6 +73,7 @@ __all__ = [
     "WhisperFinetuningDataset",
     "align",
     "analyze",
+    "decoder_for",
     "export_chatterbox",
     "export_orpheus",
     "export_speech_to_speech",
@@ -75,6 +82,7 @@ __all__ = [
     "load_field",
     "low_frame_rate",
     "prepare",
+    "prepare_for_packing",
     "relocate",
     "supervision_segments",
 ]

@@ -11,6 +11,7 @@ import textwrap
 from pathlib import Path
 
 import click
+import pytest
 
 from lhotse_ext.cli import main
 
@@ -26,8 +27,10 @@ RETURNED = [
 
 def public_names():
     """Each package's ``__all__``, and what the recipes import."""
-    for path in [*ROOT.glob("lhotse_ext/**/__init__.py"), *ROOT.glob("samplers/*/__init__.py")]:
-        package = ".".join(path.parent.relative_to(ROOT).parts).removeprefix("samplers.")
+    adapters = ROOT.glob("samplers/*/trainers/*.py")
+    for path in [*ROOT.glob("lhotse_ext/**/__init__.py"), *ROOT.glob("samplers/*/__init__.py"), *adapters]:
+        package = ".".join(path.relative_to(ROOT).with_suffix("").parts)
+        package = package.removeprefix("samplers.").removesuffix(".__init__")
         yield from (f"{package}.{name}" for name in getattr(importlib.import_module(package), "__all__", ()))
     for path in ROOT.glob("recipes/*/*.py"):
         for node in ast.walk(ast.parse(path.read_text())):
@@ -94,6 +97,7 @@ def surface():
 
 
 def test_the_public_surface_is_as_pinned():
+    pytest.importorskip("lightning")  # The adapters import their frameworks.
     assert surface() == Path(__file__).with_name("public_surface.txt").read_text().splitlines()
 
 

@@ -51,12 +51,13 @@ class ModelSource:
         return kind(f"Cannot load the model {self.name!r}: {cause}. {self.remedy}")
 
     def lacks(self, what: str) -> ConfigError:
-        """The error for a file that is needed, but that :meth:`find` did not find."""
+        """The error for a file that is needed, but that :meth:`find` did not find.
+
+        :param what: completes "it has", as ``"no config.json"`` does.
+        """
         if self._folder is not None:
-            return self.error(f"it has no {what}")
-        return self.error(
-            f"it has no {what} on the hub or, if that is out of reach, in the cache", ModelUnavailableError
-        )
+            return self.error(f"it has {what}")
+        return self.error(f"it has {what} on the hub or, if that is out of reach, in the cache", ModelUnavailableError)
 
     def find(self, filename: str) -> Path | None:
         """The local path of one of the model's files, downloaded if need be; None if it has no such file."""
@@ -93,7 +94,7 @@ class ModelSource:
         """The content of ``config.json``."""
         config = self.json("config.json")
         if config is None:
-            raise self.lacks("config.json")
+            raise self.lacks("no config.json")
         return config
 
     def tensors(self, filenames: Iterable[str], wanted: Callable[[str], bool]) -> dict[str, torch.Tensor]:
@@ -106,10 +107,10 @@ class ModelSource:
                 tensors = {}
                 for shard in sorted({file for key, file in index["weight_map"].items() if wanted(key)}):
                     if (path := self.find(shard)) is None:
-                        raise self.lacks(f"shard {shard}")
+                        raise self.lacks(f"no shard {shard}")
                     tensors.update(read_tensors(path, wanted))
                 return tensors
-        raise self.lacks(" or ".join(filenames))
+        raise self.lacks("no " + " or ".join(filenames))
 
 
 def read_tensors(path: Path, wanted: Callable[[str], bool]) -> dict[str, torch.Tensor]:

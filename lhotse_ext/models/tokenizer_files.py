@@ -25,7 +25,7 @@ def load_tokenizer(name: str) -> LoadedTokenizer:
     source = ModelSource(str(path.parent) if path.is_file() else name, _REMEDY)
     file = path if path.is_file() else source.find("tokenizer.json")
     if file is None and source.find("vocab.json") is None:
-        raise source.lacks("tokenizer.json or vocab.json")
+        raise source.lacks("neither tokenizer.json nor vocab.json")
     if file is None:
         transformers = require("transformers", "train", f"Reading {name!r}, which has no tokenizer.json,")
     try:

@@ -16,8 +16,7 @@ class TransformerStream:
         self._layers = transformer.layers
         self._window: int = config.sliding_window
         self._head_width: int = config.head_dim
-        # The setting moved in transformers 5.
-        self._base: float = getattr(config, "rope_parameters", vars(config))["rope_theta"]
+        self._base: float = config.rope_parameters["rope_theta"]
         self._position = 0
         self._past: dict[Any, tuple[torch.Tensor, torch.Tensor]] = {}
 
