@@ -3,7 +3,7 @@
 import soundfile
 
 from lhotse_ext.audio.decoder import Decoder, open_decoder
-from lhotse_ext.audio.formats.chunked import CONTAINERS, inspect_chunks
+from lhotse_ext.audio.formats.chunked import CONTAINERS, inspect_chunks, inspect_usual_wav
 from lhotse_ext.audio.formats.common import Header, Inspection, header_of, skip_id3
 from lhotse_ext.audio.formats.flac import inspect_flac
 from lhotse_ext.audio.formats.mp3 import inspect_mp3
@@ -41,7 +41,7 @@ def inspect(span: Span) -> Inspection:
     if start.startswith(b"version https://git-lfs"):
         raise DataError(f"{span.name} is a Git LFS pointer, not audio. Run 'git lfs pull'.")
     try:
-        inspection = _inspect_by_format(span)
+        inspection = inspect_usual_wav(span) or _inspect_by_format(span)
     except (soundfile.SoundFileError, TypeError) as error:  # soundfile raises TypeError for a .raw file.
         cause = getattr(error, "error_string", str(error)).rstrip(".")
         raise UnknownFormatError(

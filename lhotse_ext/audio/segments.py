@@ -89,9 +89,10 @@ def _open_before(span: Span, inspection: Inspection, first: int, count: int) -> 
     landing = max(0, first - inspection.run_in)
     if inspection.seek_limit is not None:
         landing = min(landing, inspection.seek_limit)
-    if landing:
-        decoder.seek(landing)
-    return decoder, first - landing
+    if landing <= inspection.run_in:  # Near the start, a seek saves little, and is not always exact.
+        return decoder, first
+    decoder.seek(landing)
+    return decoder, first - landing - inspection.overshoot
 
 
 def _resample(blocks: Iterable[np.ndarray], rate: int, target_rate: int, channels: int) -> Iterator[np.ndarray]:

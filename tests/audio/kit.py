@@ -1,6 +1,7 @@
 """Files in every format that libsndfile writes, and cuts of them."""
 
 import io
+import struct
 
 import numpy as np
 import soundfile
@@ -47,3 +48,27 @@ def cut_of(source, first=0, count=None, kind="file", rate=None):
     if len(channels) == 1:
         return MonoCut("c", first / rate, duration, 0, recording=recording)
     return MultiCut("c", first / rate, duration, channels, recording=recording)
+
+
+def ogg_pages(content):
+    pages = []
+    while content:
+        size = 27 + content[26] + sum(content[27 : 27 + content[26]])
+        pages.append(content[:size])
+        content = content[size:]
+    return pages
+
+
+def with_moved_positions(content, shift):
+    """An Ogg file in which ``shift(n)`` is added to the position on audio page n, as repacking can do."""
+    pages = [bytearray(page) for page in ogg_pages(content)]
+    audio = [page for page in pages if struct.unpack_from("<q", page, 6)[0] > 0]
+    for number, page in enumerate(audio):
+        struct.pack_into("<q", page, 6, struct.unpack_from("<q", page, 6)[0] + shift(number))
+        page[22:26], checksum = bytes(4), 0
+        for byte in page:
+            checksum ^= byte << 24
+            for _ in range(8):
+                checksum = checksum << 1 ^ 0x104C11DB7 if checksum >> 31 else checksum << 1
+        struct.pack_into("<I", page, 22, checksum)
+    return b"".join(pages)

@@ -22,7 +22,7 @@ COMPRESSED = [
 ]
 
 
-def check_segments(path, content, tries, tolerance=0.0):
+def check_segments(path, content, tries):
     path.write_bytes(content)
     whole = whole_decode(content)
     total = whole.shape[1]
@@ -33,7 +33,7 @@ def check_segments(path, content, tries, tolerance=0.0):
         count = int(random.integers(1, min(total - first, total // 4) + 1))
         segment = np.concatenate(list(read_blocks(cut_of(path, int(first), count))), axis=1)
         assert segment.shape == (len(whole), count)
-        assert np.abs(segment - whole[:, first : first + count]).max() <= tolerance, (first, count)
+        assert np.array_equal(segment, whole[:, first : first + count]), (first, count)
 
 
 @pytest.mark.parametrize(("form", "subtype"), ENCODINGS)
@@ -43,8 +43,8 @@ def test_any_segment_equals_that_stretch_of_the_whole_decode(tmp_path, form, sub
 
 @pytest.mark.parametrize(("form", "subtype", "rate", "channels", "options"), COMPRESSED)
 def test_the_same_holds_far_into_compressed_files(tmp_path, capfd, form, subtype, rate, channels, options):
-    content = encoded(form, subtype, 16, rate, channels, **options)
-    check_segments(tmp_path / "clip", content, tries=15, tolerance=1e-6 if subtype == "OPUS" else 0)
+    content = encoded(form, subtype, 20, rate, channels, **options)
+    check_segments(tmp_path / "clip", content, tries=10)
     assert not capfd.readouterr().err  # The MP3 decoder complains there of frames that it finds broken.
 
 

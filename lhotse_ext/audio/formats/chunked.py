@@ -9,6 +9,7 @@ from lhotse_ext.audio.formats.common import SIGNATURES, Header, Inspection, chec
 from lhotse_ext.audio.spans import Span
 
 _CHUNK_NAME = re.compile(rb"[ -~]{4}")
+_USUAL_WAV = struct.Struct("<4s4x12s16s4sI")
 _AUDIO_CHUNKS = (b"data", b"SSND", b"BODY")
 _PCM, _FLOAT, _EXTENSIBLE = 1, 3, 0xFFFE
 _PLAIN_BITS = {_PCM: (8, 16, 24, 32), _FLOAT: (32, 64)}
@@ -41,6 +42,17 @@ class _Chunk(NamedTuple):
     #: Where its content begins.
     start: int
     size: int
+
+
+def inspect_usual_wav(span: Span) -> Inspection | None:
+    """A shortcut for most files of most corpora: a header of 44 bytes, and samples up to the end."""
+    start = span.read(0, _USUAL_WAV.size)
+    if len(start) < _USUAL_WAV.size:
+        return None
+    signature, first_chunk, description, second_chunk, size = _USUAL_WAV.unpack(start)
+    if (signature, first_chunk, second_chunk) != (b"RIFF", b"WAVEfmt \x10\0\0\0", b"data"):
+        return None
+    return _inspect_plain_wav(description, len(start), size, b"") if len(start) + size == span.size else None
 
 
 def inspect_chunks(span: Span) -> tuple[Inspection | None, bytes]:

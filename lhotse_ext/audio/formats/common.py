@@ -46,6 +46,8 @@ class Inspection(NamedTuple):
     seek_limit: int | None = None
     #: The samples to decode and throw away after a seek, until the decoder's state is what it would have been.
     run_in: int = 0
+    #: By how many samples libsndfile lands beyond the place that it seeks to.
+    overshoot: int = 0
     #: If the file was streamed: its first bytes, with the length filled in.
     mended_start: bytes = b""
     #: Where the samples begin if they are little-endian 16-bit integers, which need no decoder.

@@ -65,12 +65,15 @@ def open_mp3_near(span: Span, first: int, count: int) -> tuple[Decoder, int] | N
 
     :return: a decoder, and the number of its samples that come before ``first``; or None if the stretch is near the
         file's start, or the file is too irregular.
+    :raises DataError: the file has lost frames in its middle.
     """
     if first < _RUN_IN_SAMPLES:
         return None
     start, frames = _index(span) if span.version else _index.__wrapped__(span)
     if start is None or frames is None or start.delay is None:
         return None
+    if frames.total < start.stated_frames - 1:  # Some encoders count the tag as a frame.
+        raise DataError("Frames are missing, so no later sample is in its place. Copy the file again.")
     marks, mark_samples = frames.marks, FRAMES_PER_MARK * start.stream.frame_samples
     first += start.delay
     mark = min((first - _SETTLING_FRAMES * start.stream.frame_samples) // mark_samples, len(marks) - 1)
