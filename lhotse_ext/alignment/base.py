@@ -59,4 +59,4 @@ class Aligner(ABC):
 
     @abstractmethod
     def _cores(self, samples: np.ndarray, words: Sequence[str], language: str | None, quiet: np.ndarray) -> list[Core]:
-        """One for each word: in order, never empty and never overlapping."""
+        """Find one core for each word. They are in order, and none is empty or overlaps another."""

@@ -26,7 +26,7 @@ _INNER_SPACE = 0.05  # The weight of a space inside an unspelled word, so that "
 
 
 class CtcAligner(Aligner):
-    """Words score the mean probability of their letters, from 0 to 1."""
+    """Aligns with a CTC model. A word's score is the mean probability of its letters, from 0 to 1."""
 
     def __init__(self, source: ModelSource, device: torch.device) -> None:
         self._forced_align = require("torchaudio.functional", "align", "Aligning with a CTC model").forced_align
@@ -85,7 +85,7 @@ class CtcAligner(Aligner):
         return labels
 
     def _labels(self, character: str) -> list[int]:
-        """The model's spelling of one character: in either case, or else without accents. Empty if it has none."""
+        """The model's labels for a character, in either case or else without accents. There may be none."""
         bare = "".join(each for each in unicodedata.normalize("NFKD", character) if not unicodedata.combining(each))
         for form in (character, character.upper(), character.lower(), bare.upper(), bare.lower()):
             if form and all(each in self._model.letters for each in form):
@@ -93,7 +93,7 @@ class CtcAligner(Aligner):
         return []
 
     def _with_wildcards(self, scores: torch.Tensor) -> torch.Tensor:
-        """``(frames, labels + 2)``."""
+        """Add the two wildcards' columns to the log probabilities ``(frames, labels)``."""
         any_letter = scores[:, list(self._model.letters.values())].logsumexp(1)
         anything = torch.logaddexp(any_letter, scores[:, self._model.blank])
         if self._model.space is not None:

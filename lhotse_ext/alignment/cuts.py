@@ -118,7 +118,7 @@ class _Run:
 
     @cached_property
     def aligner(self) -> Aligner:
-        """Loaded at the first supervision that needs it."""
+        """The model is loaded only when a supervision needs it."""
         return load_aligner(self.model, self.device)
 
     def fail(self, cut_id: str, reason: str) -> None:
@@ -156,7 +156,7 @@ class _Run:
             raise DataError("The cut holds only a part of the transcript's audio. Align before truncating.")
         start, end = max(supervision.start, 0), min(supervision.end, cut.duration)
         clip = fastcopy(cut, start=cut.start + start, duration=end - start, supervisions=[])
-        if isinstance(cut.channel, list):  # Only the speaker's own channels.
+        if isinstance(cut.channel, list):  # Listen only to the speaker's own channels.
             clip = fastcopy(clip, channel=supervision.channel)
         rate, language = self.aligner.sampling_rate, self.language or supervision.language
         samples = read_cut(clip, [rate])[rate]

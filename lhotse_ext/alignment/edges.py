@@ -11,23 +11,25 @@ import numpy as np
 #: Seconds in a step of :func:`quiet_steps`.
 STEP = 0.01
 
-_ABOVE_NOISE = 5  # A pause is within this many dB of the clip's background,
-_BELOW_PEAK = (45, 18)  # and always or never one, this many dB under its loudest step.
-_SHORTEST_PAUSE = 3  # Steps.
-_SURE_PAUSE = 12  # Longer than the silence inside a word, before the burst of a "t" or "k".
-_REACH_BACK, _REACH_FORWARD = 25, 40  # How far a word may grow. The rest is noise or untranscribed speech.
+# A step is quiet if it is within 5 dB of the clip's background. Whatever the background, it is always quiet 45 dB
+# under the loudest step, and never less than 18 dB under it.
+_ABOVE_NOISE, _ALWAYS_QUIET, _NEVER_QUIET = 5, 45, 18
+# The other constants count steps.
+_SHORTEST_PAUSE = 3
+_SURE_PAUSE = 12  # This is longer than the silence inside a word, before the burst of a "t" or "k".
+_REACH_BACK, _REACH_FORWARD = 25, 40  # A word may grow this far. The rest is noise or untranscribed speech.
 _LEAD = 3  # Without a pause, a word starts about this long before the model hears it.
 
 
 def quiet_steps(samples: np.ndarray, sampling_rate: int) -> np.ndarray:
-    """Bool ``(steps,)``: where the clip is no louder than its background."""
+    """For each step, whether the clip is no louder there than its background."""
     length = round(STEP * sampling_rate)
     power = samples[: len(samples) // length * length].reshape(-1, length).var(axis=1)
     level = 10 * np.log10(np.convolve(np.pad(power, 1, "edge"), [0.25, 0.5, 0.25], "valid") + 1e-20)
     peak = level.max()
     # Digital silence says nothing about the noise in the recorded parts, but is itself a background.
     background = np.percentile(level, 5)
-    return level < np.clip(background + _ABOVE_NOISE, peak - _BELOW_PEAK[0], peak - _BELOW_PEAK[1])
+    return level < np.clip(background + _ABOVE_NOISE, peak - _ALWAYS_QUIET, peak - _NEVER_QUIET)
 
 
 def find_edges(cores: Sequence[tuple[float, float]], quiet: np.ndarray) -> list[tuple[float, float]]:
@@ -39,7 +41,7 @@ def find_edges(cores: Sequence[tuple[float, float]], quiet: np.ndarray) -> list[
     spans = [_trimmed(round(start / STEP), round(end / STEP), quiet) for start, end in cores]
     ends, starts = [0, *(end for _, end in spans)], [*(start for start, _ in spans), len(quiet)]
     gaps = [_gap(end, start, quiet) for end, start in zip(ends, starts, strict=True)]
-    if gaps[0][0] == gaps[0][1]:  # No pause and no neighbour: the first word starts with the clip.
+    if gaps[0][0] == gaps[0][1]:  # With no pause before it, the first word starts with the clip.
         gaps[0] = (0, 0)
     if gaps[-1][0] == gaps[-1][1]:
         gaps[-1] = (len(quiet), len(quiet))

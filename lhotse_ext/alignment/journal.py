@@ -11,7 +11,7 @@ FORMAT = 1
 
 
 class Journal:
-    """One line for each clip, keyed by all that decides its words: model, audio, transcript and language."""
+    """A file with a line for each clip. Its key covers the model, the audio, the transcript and the language."""
 
     def __init__(self, path: Path, model: str) -> None:
         self._path = path
@@ -37,7 +37,7 @@ class Journal:
 
 
 def _entry(line: bytes) -> tuple[str, list[list]] | None:
-    """None for a line that a power cut has garbled. Its clip is simply aligned again."""
+    """A line's key and words, or None if a power cut has garbled it. That clip is simply aligned again."""
     try:
         key, words = json.loads(line)
     except (ValueError, TypeError):

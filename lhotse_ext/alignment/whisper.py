@@ -17,11 +17,11 @@ from lhotse_ext.alignment.words import is_spoken
 from lhotse_ext.errors import DataError
 from lhotse_ext.models.whisper.attention import WhisperAttention
 
-_SURPLUS = 1.3  # A window's text, over its even share.
-_MARGIN = 150  # Frames before the end of a window's audio or text in which times are not trusted.
-_PAUSE_KEPT = 50  # Frames at each end of a pause.
-_PAUSE_BONUS = 1.0  # As much as a frame's whole attention, so that a quiet frame goes between words if it can.
-_UNREAD_SCORE = 0.5  # What a frame is worth to the speech that follows a window's text.
+_SURPLUS = 1.3  # A window is given this many times its even share of the text.
+_MARGIN = 150  # Times are not trusted in this many frames before the end of a window's audio or text.
+_PAUSE_KEPT = 50  # The model is shown this many frames at each end of a long pause.
+_PAUSE_BONUS = 1.0  # This equals a frame's whole attention, so that a quiet frame goes between words if it can.
+_UNREAD_SCORE = 0.5  # The speech that follows a window's text scores this much for each frame.
 
 _log = logging.getLogger(__name__)
 
@@ -71,7 +71,7 @@ class WhisperAligner(Aligner):
         return cores
 
     def _attention(self, samples: np.ndarray, spellings: Sequence[str], language: str | None) -> np.ndarray:
-        """``(characters + 1, frames)``, for a space and the letters of each word, and then for the end."""
+        """The attention on each frame, with a row for each word's space and letters, and a last row for the end."""
         spelled = [self._model.spell(character) for spelling in spellings for character in f" {spelling}"]
         rows = self._model.attend(samples, [token for tokens in spelled for token in tokens], language)
         sizes = np.array([*map(len, spelled), 1])  # Outside ASCII, a character can be several tokens.
@@ -134,7 +134,7 @@ def _best_path(scores: np.ndarray, open_end: bool) -> np.ndarray:
 
 
 def _trusted(cores: list[Core], frames: int, more_text: bool) -> list[Core]:
-    """Those well before the end of the window's audio, and of its text if that was cut off."""
+    """Keep the words that lie well before the end of the window's audio, and of its text if that was cut off."""
     heard = [core for core in cores if core.end <= frames - _MARGIN]
     if more_text and heard:
         return [core for core in heard if core.end <= cores[-1].end - _MARGIN] or heard[:1]

@@ -2,6 +2,7 @@
 
 import re
 import unicodedata
+from itertools import pairwise
 
 from lhotse_ext.text.transcripts import UNSPACED
 
@@ -41,8 +42,10 @@ def split_words(text: str) -> list[str]:
             ):
                 starts.append(position)
             previous = position
-    starts = [_with_opening_marks(text, start) if index else 0 for index, start in enumerate(starts)]
-    return [text[start:end].strip() for start, end in zip(starts, [*starts[1:], None], strict=False)]
+    if not starts:
+        return []
+    edges = [0, *(_with_opening_marks(text, start) for start in starts[1:]), len(text)]
+    return [text[start:end].strip() for start, end in pairwise(edges)]
 
 
 def _can_start_word(character: str) -> bool:

@@ -1,5 +1,6 @@
 """Batches for character-level speech recognition at a low frame rate, in the form that icefall and k2 take."""
 
+import math
 from collections.abc import Iterable, Mapping
 from itertools import pairwise
 from typing import Any, NamedTuple
@@ -37,7 +38,7 @@ class LfrAsrDataset(CutDataset):
 
     :param training: apply SpecAugment. The masks follow from ``seed``, :meth:`set_epoch` and the batch's cuts, so
         they are the same after a resume and with any number of workers.
-    :param m: see :func:`low_frame_rate`, as for ``n`` and ``centered``.
+    :param m: this many frames are stacked, every ``n`` frames. :func:`low_frame_rate` also explains ``centered``.
     :param max_duration: refuse longer clips, in seconds.
     :param ctc: refuse a transcript that CTC cannot fit into its clip's frames.
     """
@@ -78,8 +79,8 @@ class LfrAsrDataset(CutDataset):
         config = self._fbank.config
         if cut.duration < config.frame_length:
             raise DataError(f"The clip lasts {cut.duration:g} s, less than one frame. Remove it.")
-        frames = -(-compute_num_frames(cut.duration, config.frame_shift, config.sampling_rate) // self._n)
-        needed = len(labels) + sum(a == b for a, b in pairwise(labels))  # A blank parts equal neighbours.
+        frames = math.ceil(compute_num_frames(cut.duration, config.frame_shift, config.sampling_rate) / self._n)
+        needed = len(labels) + sum(a == b for a, b in pairwise(labels))  # CTC puts a blank between equal labels.
         if self._ctc and needed > frames:
             raise DataError(
                 f"CTC needs {needed} frames for the transcript, and the clip gives {frames}. "

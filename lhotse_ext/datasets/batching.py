@@ -11,7 +11,7 @@ import torch
 
 from lhotse_ext.errors import DataError
 
-#: Pads codes and token ids. It is in no vocabulary, where 0 would be a real code.
+#: Pads codes and token ids. Unlike 0, it is not a real code or id.
 PADDING = -1
 #: Marks the labels that torch's and transformers' losses leave out.
 IGNORED = -100
@@ -22,7 +22,7 @@ _log = logging.getLogger(__name__)
 class Batch(dict[str, Any]):
     """A model's inputs by name. It is empty, and so false, if no cut could be used.
 
-    What is not an input is an attribute, so that ``model(**batch)`` works.
+    The dict holds only what the model takes, so that ``model(**batch)`` works. The rest is in two attributes.
 
     :ivar cut_ids: the id of each row, or of each sequence in a packed row.
     :ivar dropped: for each cut that was left out, by id, the reason.
@@ -48,11 +48,11 @@ class CutDataset(torch.utils.data.Dataset, ABC):
 
     @abstractmethod
     def _load(self, *cuts: Any) -> Any:
-        """What ``_collate`` needs of a cut that has passed ``_check``."""
+        """Read what ``_collate`` needs of a cut that has passed ``_check``."""
 
     @abstractmethod
     def _collate(self, items: list[Any]) -> dict[str, Any]:
-        """The batch's content, with a row for each of ``items``, in order. There is at least one."""
+        """Build the batch from ``items``, in their order. There is at least one."""
 
     def _order(self, items: list[Any]) -> Iterable[int]:
         """The order of the rows, as indices into ``items``."""
@@ -61,7 +61,8 @@ class CutDataset(torch.utils.data.Dataset, ABC):
     def _examples(self, cuts: Any) -> Iterator[tuple[str, tuple[Any, ...]]]:
         """Each id, with the arguments for ``_check`` and ``_load``."""
         is_pair = isinstance(cuts, tuple) and all(isinstance(side, Iterable) for side in cuts)
-        for example in zip(*cuts, strict=True) if is_pair else zip(cuts):
+        sides = cuts if is_pair else (cuts,)
+        for example in zip(*sides, strict=True):
             yield example[0].id, example
 
     def _generator(self, *key: object) -> np.random.Generator:
@@ -74,9 +75,9 @@ class CutDataset(torch.utils.data.Dataset, ABC):
         self.epoch = epoch
 
     def problems(self, cuts: Any) -> dict[str, str]:
-        """Why cuts would be left out, by id, as far as their manifests show. Quick enough for a whole corpus.
+        """Say by id why cuts would be left out. Only manifests are read, so this is quick enough for a corpus.
 
-        :param cuts: what the dataset is indexed by, of any size.
+        :param cuts: any number of cuts, or for a dataset of pairs ``(sources, targets)``.
         """
         found: dict[str, str] = {}
         for cut_id, example in self._examples(cuts):

@@ -1,6 +1,6 @@
 """Chatterbox's clean-up of a transcript."""
 
-# In order, since each rule sees what the earlier ones wrote. Turbo leaves out those marked False.
+# The order matters, since each rule sees what the earlier ones wrote. Turbo leaves out those marked False.
 _PUNCTUATION = (
     ("...", ", ", False),
     ("\N{HORIZONTAL ELLIPSIS}", ", ", True),
@@ -13,7 +13,7 @@ _PLAIN_MARKS = str.maketrans("\u2014\u2013\u201c\u201d\u2018\u2019", "--\"\"''")
 
 
 def chatterbox_text(text: str, *, turbo: bool = False) -> str:
-    """``text`` as Chatterbox cleans it before synthesis, quirks included, so that training sees the same.
+    """Clean ``text`` as Chatterbox does before synthesis, quirks included, so that training sees the same.
 
     Empty text stays empty, where Chatterbox would put in a sentence of its own.
     """
@@ -24,4 +24,6 @@ def chatterbox_text(text: str, *, turbo: bool = False) -> str:
         if in_turbo or not turbo:
             text = text.replace(old, new)
     text = text.translate(_PLAIN_MARKS).rstrip(" ")
-    return text if text[-1:] in ".!?-," else f"{text}."
+    if text and not text.endswith(tuple(".!?-,")):
+        text += "."
+    return text

@@ -3,6 +3,7 @@
 Both ways keep the order of the text and of the audio and add nothing, so the ids alone tell them apart again.
 """
 
+import math
 from collections.abc import Sequence
 from difflib import SequenceMatcher
 from itertools import pairwise
@@ -25,19 +26,17 @@ def by_words(word_tokens: Sequence[Sequence[int]], words: Sequence[Word], frames
     :param frames: audio ids, ``(frames, slots)``.
     """
     starts = np.maximum.accumulate([0, *(word.start_frame for word in words[1:])])
-    stretches = np.split(frames, starts[1:])
-    return [
-        each
-        for tokens, stretch in zip(word_tokens, stretches, strict=True)
-        for each in (*tokens, *stretch.ravel().tolist())
-    ]
+    ids: list[int] = []
+    for tokens, stretch in zip(word_tokens, np.split(frames, starts[1:]), strict=True):
+        ids += [*tokens, *stretch.ravel().tolist()]
+    return ids
 
 
 def by_ratio(text_tokens: Sequence[int], frames: np.ndarray, ratio: tuple[int, int]) -> list[int]:
     """``ratio[0]`` text ids, then ``ratio[1]`` whole frames, and so on. When one runs out, the other goes on."""
     tokens, count = ratio
     ids: list[int] = []
-    for turn in range(max(-(-len(text_tokens) // tokens), -(-len(frames) // count))):
+    for turn in range(math.ceil(max(len(text_tokens) / tokens, len(frames) / count))):
         ids += text_tokens[turn * tokens : (turn + 1) * tokens]
         ids += frames[turn * count : (turn + 1) * count].ravel().tolist()
     return ids
@@ -49,7 +48,7 @@ def without_repeats(codes: np.ndarray, words: Sequence[Word] = ()) -> tuple[np.n
     This loses audio: such frames mostly differ in their other slots.
     """
     kept = np.flatnonzero(np.diff(codes[:, 0], prepend=-1))
-    moved = [Word(word.word, *np.searchsorted(kept, word[1:]).tolist()) for word in words]
+    moved = [Word(word.word, *np.searchsorted(kept, [word.start_frame, word.end_frame]).tolist()) for word in words]
     return codes[kept], moved
 
 
@@ -75,19 +74,22 @@ def _split(ids: Sequence[int], boundaries: np.ndarray) -> list[list[int]]:
 
 
 def _word_starts(text: str, words: Sequence[str]) -> list[int]:
-    """Where in ``text`` each word starts, with the space before it. One that is not there starts with the next."""
+    """Where each word starts in ``text``, with its space. A word that the text lacks starts where the next does."""
     positions = [position for position, character in enumerate(text) if character.isalnum()]
     written = [text[position].lower() for position in positions]
     heard = [character.lower() for word in words for character in word if character.isalnum()]
-    places = np.arange(len(heard) + 1)  # For each letter heard, the letter written.
+    places = np.arange(len(heard) + 1)  # For each letter that was heard, the index of the written one.
     if heard != written:
         places[-1] = len(written)
         for _, start, end, first, last in SequenceMatcher(None, heard, written, autojunk=False).get_opcodes():
             places[start:end] = np.minimum(first + np.arange(end - start), last)
+    letter_counts = [sum(map(str.isalnum, word)) for word in words]
     starts = []
-    for place in places[np.cumsum([0, *(sum(map(str.isalnum, word)) for word in words[:-1])])]:
-        if place in (0, len(positions)):
-            starts.append(len(text) if place else 0)
+    for place in places[np.cumsum([0, *letter_counts[:-1]])]:
+        if place == 0:
+            starts.append(0)
+        elif place == len(positions):
+            starts.append(len(text))
         else:
             space = text.rfind(" ", positions[place - 1], positions[place])
             starts.append(positions[place] if space < 0 else space)

@@ -22,8 +22,8 @@ def as_rows(batch: Any) -> Iterable[Any]:
     return [dict(zip(batch, values, strict=True)) for values in zip(*batch.values(), strict=True)]
 
 
-class Row:
-    """One row, whose audio is decoded when first needed.
+class DatasetRow:
+    """One row of a Hugging Face dataset, whose audio is decoded when first needed.
 
     ``audio`` is a dict of ``array`` and ``sampling_rate``, a dict of ``bytes`` or ``path``, a path, or the
     decoder that ``datasets`` 4 gives.
@@ -38,7 +38,8 @@ class Row:
                 f"Rows need the columns 'audio' and 'transcription', and these have {list(values)}. Rename "
                 "them; with transformers' Trainer, also set remove_unused_columns=False."
             )
-        self.id = f"row {number}" + (f" ({values['id']})" if "id" in values else "")  # FLEURS repeats ids.
+        # The number is always part of the name, because some datasets, such as FLEURS, repeat their ids.
+        self.id = f"row {number} ({values['id']})" if "id" in values else f"row {number}"
         self.language: str | None = values.get("language") or values.get("locale")
         self.text, self._audio = values[column], values["audio"]
 

@@ -39,12 +39,12 @@ class VoiceCloningDataset(CutDataset):
     flattened, each slot with a range of its own, and followed by the same two: SNAC's stop token is 28673 at 24 kHz.
 
     :param tokenizer: a hub name, a folder or a ``tokenizer.json``.
-    :param turbo: Turbo's clean-up and end token. By default for any tokenizer that has no ``[SPACE]`` token.
+    :param turbo: use Turbo's clean-up and end token. That is the default for a tokenizer that has no ``[SPACE]`` token.
     :param codec: the field that holds the codes.
     :param prompt_cuts: take the prompt and the speaker embedding from another clip of the same speaker among
         these, so that they do not give the target away. They are kept in memory. The choice follows from
         ``seed``, :meth:`set_epoch` and the cut's id.
-    :param max_text_tokens: refuse a clip with more, as for ``max_speech_tokens``. The defaults are Chatterbox's.
+    :param max_text_tokens: refuse a clip with more, as ``max_speech_tokens`` does. The defaults are Chatterbox's.
     """
 
     def __init__(
@@ -63,12 +63,14 @@ class VoiceCloningDataset(CutDataset):
 
         if not 0 < prompt_duration < math.inf:
             raise ConfigError(f"prompt_duration must be above 0 seconds, not {prompt_duration}.")
-        self._tokenizer, end = load_tokenizer(os.fspath(tokenizer))
+        name = os.fspath(tokenizer)
+        self._tokenizer, end = load_tokenizer(name)
         has_space = self._tokenizer.token_to_id(_SPACE) is not None
         self.turbo = not has_space if turbo is None else turbo
-        if (end is None) if self.turbo else (not has_space):
-            kind, token = ("Turbo", "an end-of-text token") if self.turbo else ("The standard model", _SPACE)
-            raise ConfigError(f"{kind} needs a tokenizer with {token}, which {os.fspath(tokenizer)!r} lacks.")
+        if self.turbo and end is None:
+            raise ConfigError(f"Turbo needs a tokenizer with an end-of-text token, which {name!r} lacks.")
+        if not self.turbo and not has_space:
+            raise ConfigError(f"The standard model needs a tokenizer with {_SPACE}, which {name!r} lacks.")
         self._text_ending = [end] if self.turbo and end is not None else []
         self._codec, self._prompt_duration, self._seed = codec, prompt_duration, seed
         self._max_text_tokens, self._max_speech_tokens = max_text_tokens, max_speech_tokens
@@ -89,7 +91,8 @@ class VoiceCloningDataset(CutDataset):
         check_length(len(self._text_tokens(cut)), self._max_text_tokens, "text")
         count = self._layout(cut).slots * count_frames(cut, self._codec) + 1
         check_length(count, self._max_speech_tokens, "speech")
-        check_field(voice := self._voice(cut), "speaker")
+        voice = self._voice(cut)
+        check_field(voice, "speaker")
         self._weights.watch(voice, "speaker")
         self._weights.watch(cut, self._codec)
 
@@ -135,7 +138,7 @@ class VoiceCloningDataset(CutDataset):
         return layout_of(codec_of(cut, self._codec))
 
     def _has_voice(self, cut: Cut) -> bool:
-        """One that has none is reported when it is a target itself."""
+        """Whether the cut can lend its voice. One that cannot is named when it is itself trained on."""
         try:
             self._layout(cut)
             check_field(cut, "speaker")

@@ -11,7 +11,7 @@ from lhotse.cut import Cut
 from lhotse_ext.audio.reading import read_cut
 from lhotse_ext.datasets.batching import IGNORED, Batch, CutDataset, pad
 from lhotse_ext.datasets.requirements import check_audio, check_duration, check_length, check_text, transcript
-from lhotse_ext.datasets.rows import Row, as_rows
+from lhotse_ext.datasets.rows import DatasetRow, as_rows
 from lhotse_ext.datasets.whisper_labels import WhisperLabels
 from lhotse_ext.models.mel import SAMPLING_RATE, WHISPER_FRAMES, WHISPER_SAMPLES, write_whisper_input
 from lhotse_ext.models.sources import ModelSource
@@ -20,9 +20,9 @@ _REMEDY = "Pass a hub name such as openai/whisper-tiny, or a folder with a Whisp
 
 
 class WhisperFinetuningDataset(CutDataset):
-    """What ``WhisperProcessor`` and a correct collator give, without the work on the padding.
+    """Gives what ``WhisperProcessor`` and a correct collator give, but computes no features for the padding.
 
-    It is indexed by a batch of cuts or of Hugging Face rows (``audio``, ``transcription``). Called, it does the
+    It is indexed by a batch of cuts or of Hugging Face rows (``audio``, ``transcription``). Calling it does the
     same, so it also serves as a ``collate_fn`` or ``data_collator``. A batch has:
 
     - ``input_features``: float32 ``(batch, mels, 3000)``;
@@ -60,19 +60,19 @@ class WhisperFinetuningDataset(CutDataset):
 
     def _examples(self, cuts: Any) -> Iterator[tuple[str, tuple[Any, ...]]]:
         for number, item in enumerate(as_rows(cuts)):
-            clip = Row(item, number) if isinstance(item, Mapping) else item
+            clip = DatasetRow(item, number) if isinstance(item, Mapping) else item
             yield clip.id, (clip,)
 
-    def _check(self, clip: Cut | Row) -> None:
+    def _check(self, clip: Cut | DatasetRow) -> None:
         check_length(len(self._label(clip)), self._max_tokens, "label")
-        if not isinstance(clip, Row):
+        if not isinstance(clip, DatasetRow):
             check_audio(clip)
         check_duration(clip.duration, WHISPER_SAMPLES / SAMPLING_RATE)
 
-    def _load(self, clip: Cut | Row) -> tuple[np.ndarray, list[int]]:
-        is_row = isinstance(clip, Row)
-        samples = clip.samples(SAMPLING_RATE) if is_row else read_cut(clip, [SAMPLING_RATE])[SAMPLING_RATE]
-        return samples, self._label(clip)
+    def _load(self, clip: Cut | DatasetRow) -> tuple[np.ndarray, list[int]]:
+        if isinstance(clip, DatasetRow):
+            return clip.samples(SAMPLING_RATE), self._label(clip)
+        return read_cut(clip, [SAMPLING_RATE])[SAMPLING_RATE], self._label(clip)
 
     def _collate(self, items: list[tuple[np.ndarray, list[int]]]) -> dict[str, Any]:
         features = torch.empty(len(items), self._bins, WHISPER_FRAMES)
@@ -81,8 +81,8 @@ class WhisperFinetuningDataset(CutDataset):
         # The end token is also the padding token, so the padding is marked by length and not by value.
         return {"input_features": features, "labels": pad([label for _, label in items], IGNORED)[0]}
 
-    def _label(self, clip: Cut | Row) -> list[int]:
-        if isinstance(clip, Row):
+    def _label(self, clip: Cut | DatasetRow) -> list[int]:
+        if isinstance(clip, DatasetRow):
             text, language = check_text(clip.text), clip.language
         else:
             text, language = transcript(clip), clip.supervisions[0].language

@@ -7,7 +7,7 @@ from typing import Any
 from lhotse_ext.errors import ConfigError, DataError
 from lhotse_ext.models.sources import ModelSource
 
-_ENGLISH_ONLY_END = 50256  # GPT-2's vocabulary. The multilingual one is a token longer.
+_ENGLISH_ONLY_END = 50256  # This is GPT-2's end token. The multilingual vocabulary is one token longer.
 # Whisper's tokenizers differ in which of these they know, and spell the others out as text.
 _TAG = re.compile(r"<\|[^|<>]*\|>")
 
@@ -15,7 +15,7 @@ _log = logging.getLogger(__name__)
 
 
 class WhisperLabels:
-    """Language, task, no-timestamps, text, end. The model itself puts the start token in front.
+    """A label is the language, the task, no-timestamps, the text and the end. The model adds the start token.
 
     English-only models have no language or task token.
     """
@@ -26,16 +26,16 @@ class WhisperLabels:
         from lhotse_ext.models.tokenizer_files import load_tokenizer
 
         self._tokenizer = load_tokenizer(source.name).tokenizer
-        tokens = ("startoftranscript", "endoftext", "notimestamps")
-        self._start, self._end, self._no_timestamps = ids = [self._id(token) for token in tokens]
-        if None in ids:
+        self._end, self._no_timestamps = self._id("endoftext"), self._id("notimestamps")
+        if self._end is None or self._no_timestamps is None:
             raise source.error("its tokenizer is not Whisper's")
         self.multilingual = self._end != _ENGLISH_ONLY_END
         codes = {code: code for code in LANGUAGES} | TO_LANGUAGE_CODE
         known = [code for code in LANGUAGES if self._id(code) is not None] if self.multilingual else ["en"]
         self._codes = {name: code for name, code in codes.items() if code in known}
 
-        if task not in (tasks := ("transcribe", "translate") if self.multilingual else ("transcribe",)):
+        tasks = ("transcribe", "translate") if self.multilingual else ("transcribe",)
+        if task not in tasks:
             raise ConfigError(f"For {source.name!r}, task must be {' or '.join(tasks)}, not {task!r}.")
         self._task, self._language = self._id(task), language
         self._overruled: set[str] = set()
@@ -45,7 +45,7 @@ class WhisperLabels:
             raise ConfigError(str(error)) from None
 
     def encode(self, text: str, language: str | None) -> list[int]:
-        """:param language: the clip's own, which counts only if none was set for all clips."""
+        """The label for ``text``. The clip's own ``language`` counts only if none was set for all clips."""
         if tag := _TAG.search(text):
             raise DataError(
                 f"The transcript holds the tag {tag[0]!r:.40}, but it may hold no timestamp, no-speech, language, "
@@ -79,5 +79,5 @@ class WhisperLabels:
         return [self._id(code), self._task] if self.multilingual else []
 
     def _id(self, token: str) -> Any:
-        """None for a token that the vocabulary lacks."""
+        """The id of ``<|token|>``, or None if the vocabulary lacks it."""
         return self._tokenizer.token_to_id(f"<|{token}|>")

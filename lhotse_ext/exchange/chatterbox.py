@@ -46,7 +46,7 @@ def export_chatterbox(
 
     :param cuts: with the fields ``s3`` and ``speaker``.
     :param s3: the model for such prompts, if it is no longer where it was at extraction.
-    :param options: those of :class:`VoiceCloningDataset`, but for ``codec``.
+    :param options: any of :class:`VoiceCloningDataset`'s except ``codec``.
     :return: the files written by this call, and the count of all that are now up to date.
     :raises DataError: no cut is usable, or ``output_dir`` cannot be written to.
     """
@@ -86,7 +86,7 @@ class _Clips(VoiceCloningDataset):
         self._extractors: dict[str, tuple[S3Extractor, Provenance]] = {}
 
     def write(self, cut: Cut, path: Path) -> bool:
-        """Whether the file had to be written."""
+        """Write the cut's file unless it is up to date, and say whether it was written."""
         self._check(cut)
         voice = self._voice(cut)
         content = {
@@ -94,7 +94,7 @@ class _Clips(VoiceCloningDataset):
             "speaker_emb": torch.from_numpy(load_embeddings(voice, "speaker")),
             "text_tokens": torch.tensor(self._text_tokens(cut), dtype=torch.int64 if self.turbo else torch.int32),
         }
-        # Those three pin down the model and the prompt's clip, so its length is all that could still differ.
+        # The prompt is costly to compute. If these three are unchanged, only its length can have changed.
         if _holds(path, content, prompt_length=count_tokens(int(self._prompt_duration * SAMPLING_RATE))):
             return False
         content["prompt_tokens"] = torch.from_numpy(self._prompt_tokens(voice))
@@ -118,7 +118,7 @@ class _Clips(VoiceCloningDataset):
 
 
 def _serialized(content: dict[str, torch.Tensor]) -> bytes:
-    """In memory first, since torch would report a full disk as an error of its own."""
+    """The file's bytes. torch does not write them itself, as it would report a full disk as an error of its own."""
     buffer = io.BytesIO()
     torch.save(content, buffer)
     return buffer.getvalue()
@@ -127,7 +127,7 @@ def _serialized(content: dict[str, torch.Tensor]) -> bytes:
 def _holds(path: Path, content: dict[str, torch.Tensor], prompt_length: int) -> bool:
     try:
         found = read_torch_file(path)
-    except (OSError, ConfigError):  # Missing or damaged, and so to be written.
+    except (OSError, ConfigError):  # The file is missing or damaged.
         return False
     if not all(isinstance(found.get(key), torch.Tensor) for key in (*content, "prompt_tokens")):
         return False

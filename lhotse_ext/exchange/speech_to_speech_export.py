@@ -67,7 +67,7 @@ def export_speech_to_speech(
                     torch.save(part, file)
             except RuntimeError as error:  # This is how torch reports a full disk.
                 raise OSError(str(error).partition("\n")[0]) from error
-    if max_bytes:  # Parts that remain of a longer export would be read as data.
+    if max_bytes:  # An earlier, longer export may have left further parts, which would be read as data.
         is_part = re.compile(rf"{re.escape(output.stem)}-\d{{5}}\{output.suffix}").fullmatch
         for path in set(output.parent.iterdir()) - set(outcome.files):
             if is_part(path.name):
@@ -76,19 +76,28 @@ def export_speech_to_speech(
 
 
 def _joined(questions: Iterable[Cut], answers: Iterable[Cut]) -> list[tuple[Cut, Cut]]:
-    sides: dict[str, dict[str, Cut]] = {"question": {}, "answer": {}}
-    for (side, by_id), cuts in zip(sides.items(), (questions, answers), strict=True):
-        for cut in cuts:
-            if cut.id in by_id:
-                raise DataError(f"Two {side}s have the id {cut.id!r}. Give each pair an id of its own.")
-            by_id[cut.id] = cut
-    for side, other in (("question", "answer"), ("answer", "question")):
-        if alone := [cut_id for cut_id in sides[side] if cut_id not in sides[other]]:
-            raise DataError(
-                f"{len(alone):,} {side}(s) have no {other} with the same id, such as {', '.join(alone[:5])}. "
-                "Add those, or filter both sides to the ids that they share."
-            )
-    return [(cut, sides["answer"][cut_id]) for cut_id, cut in sides["question"].items()]
+    """Each question with the answer that has its id."""
+    asked, answered = _by_id(questions, "question"), _by_id(answers, "answer")
+    _refuse_unpaired([cut_id for cut_id in asked if cut_id not in answered], "question", "answer")
+    _refuse_unpaired([cut_id for cut_id in answered if cut_id not in asked], "answer", "question")
+    return [(question, answered[cut_id]) for cut_id, question in asked.items()]
+
+
+def _by_id(cuts: Iterable[Cut], side: str) -> dict[str, Cut]:
+    found: dict[str, Cut] = {}
+    for cut in cuts:
+        if cut.id in found:
+            raise DataError(f"Two {side}s have the id {cut.id!r}. Give each pair an id of its own.")
+        found[cut.id] = cut
+    return found
+
+
+def _refuse_unpaired(ids: list[str], side: str, other: str) -> None:
+    if ids:
+        raise DataError(
+            f"{len(ids):,} {side}(s) have no {other} with the same id, such as {', '.join(ids[:5])}. "
+            "Add those, or filter both sides to the ids that they share."
+        )
 
 
 def _item(question: Cut, answer: Cut, field: str, tokenizer: TextTokenizer | None) -> dict[str, Any]:
@@ -101,7 +110,7 @@ def _item(question: Cut, answer: Cut, field: str, tokenizer: TextTokenizer | Non
         original = torch.load(io.BytesIO(load_field(answer, ORIGINAL).tobytes()), weights_only=True)
         form = original["whisper_features"]
         features = features.to(form.dtype).reshape(*form.shape[:-2], *features.shape)
-        # Lhotse renames a cut but not its features, which so keep the id that the import gave.
+        # Lhotse renames a cut but not its features, so those still have the id that the import gave.
         renamed = {"id": answer.id} if answer.has_features and answer.features.recording_id != answer.id else {}
         return content.in_place_of(original) | {"whisper_features": features} | renamed
     # Other aligners list pauses as words without text.
@@ -129,7 +138,7 @@ def _parts(items: Iterable[dict[str, Any]], max_bytes: int) -> Iterator[list[dic
 
 
 def _size(value: Any) -> int:
-    """At least the bytes that ``value`` takes in a file."""
+    """An upper bound on the bytes that ``value`` takes in a file."""
     if isinstance(value, torch.Tensor):
         return value.untyped_storage().nbytes() + _TENSOR_OVERHEAD
     if isinstance(value, dict):

@@ -161,7 +161,7 @@ def _cut(cut_id: str, duration: float, text: str) -> MonoCut:
 
 
 def _compact(value: Any) -> Any:
-    """``value`` with copies of its tensors. Saving a view would save all of the tensor that it is cut from."""
+    """Copy the tensors in ``value``, because saving a view would save the whole tensor that it is cut from."""
     if isinstance(value, dict):
         return {key: _compact(each) for key, each in value.items()}
     if type(value) in (list, tuple):

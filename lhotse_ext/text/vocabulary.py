@@ -49,7 +49,8 @@ class CharacterVocabulary:
             if (version := content["format"]) != cls._FORMAT:
                 raise ValueError(f"it has format {version!r}, and this release reads {cls._FORMAT}")
             characters = content["characters"]
-            vocabulary = cls([(" " if " " in characters else "").join(characters)])
+            separator = " " if " " in characters else ""  # A space counts only between other characters.
+            vocabulary = cls([separator.join(characters)])
             if vocabulary.characters != characters:
                 raise ValueError("its characters are not single, distinct and sorted")
         except (OSError, ValueError, KeyError, TypeError) as error:
