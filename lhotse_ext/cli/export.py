@@ -16,6 +16,7 @@ from lhotse_ext.datasets.orpheus import DEFAULT_TOKENIZER, OrpheusDataset
 from lhotse_ext.exchange.orpheus import export_orpheus
 from lhotse_ext.exchange.speech_to_speech_export import export_speech_to_speech
 from lhotse_ext.store.folder import cut_manifests
+from lhotse_ext.store.parts import paired_parts
 
 _TOKENIZER = "A hub name, a tokenizer.json or its folder."
 _FIELD = "The field of codes.  [default: the one that holds codes; of several, snac]"
@@ -94,16 +95,27 @@ def speech_to_speech(
 ) -> None:
     """Questions' embeddings and answers' codes as a .pt list of dicts.
 
-    CUTS is the questions' manifest, or a folder with the parts source and target.
+    CUTS is the questions' manifest, or a folder with the two sides of one split.
     """
-    if target_cuts is None and not (cuts.is_dir() and "target" in cut_manifests(cuts)):
-        raise click.UsageError("Name the answers with --target-cuts, or give a folder that has both sides.")
-    questions, answers = read_part(cuts, "source"), read_part(target_cuts or cuts, "target")
+    questions, answers = _sides(cuts, target_cuts)
     if field is None:
         field, answers = _with_codes_field(answers)
     click.echo(
         export_speech_to_speech(questions, answers, output, tokenizer=tokenizer, max_bytes=max_size, field=field)
     )
+
+
+def _sides(cuts: Path, target_cuts: Path | None) -> tuple[Iterator[Cut], Iterator[Cut]]:
+    if target_cuts is not None:
+        return read_part(cuts, "source"), read_part(target_cuts, "target")
+    pairs = paired_parts(cut_manifests(cuts)) if cuts.is_dir() else []
+    if len(pairs) != 1:
+        raise click.UsageError(
+            "Give the questions' manifest and name the answers with --target-cuts, or give a folder that has both "
+            "sides of one split."
+        )
+    source, target = pairs[0]
+    return read_part(cuts, source), read_part(cuts, target)
 
 
 def _with_codes_field(cuts: Iterator[Cut]) -> tuple[str, Iterator[Cut]]:

@@ -5,6 +5,7 @@ import json
 import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 import yaml
 
@@ -57,15 +58,18 @@ class DatasetCard:
             card = RepoCard(self._path.read_text("utf-8-sig")) if self._path.exists() else None
         except (ValueError, yaml.YAMLError) as error:
             raise ConfigError(f"Cannot read the dataset card {self._path} ({error}). Mend or remove it.") from error
-        self._header = card.data.to_dict() if card else {"task_categories": ["text-to-speech"]}
+        self._header: dict[str, Any] = card.data.to_dict() if card else {"task_categories": ["text-to-speech"]}
         self._text = card.text.strip() if card else ""
+        configs = self._header.get("configs", [])
+        if not isinstance(configs, list) or not all(isinstance(each, dict) for each in configs):
+            raise ConfigError(f"In the dataset card {self._path}, configs must be a list of mappings. Mend it.")
+        self._other_configs = [each for each in configs if each.get("config_name") != "default"]
 
     def write(self, splits: Mapping[str, Sequence[OrpheusFile]], layout: TokenLayout, codec: Provenance) -> None:
         """Describe the files of ``splits``, which all have this layout and codec."""
         data_files = [{"split": split, "path": [file.path.name for file in files]} for split, files in splits.items()]
-        others = [each for each in self._header.get("configs", []) if each.get("config_name") != "default"]
         config = {"config_name": "default", "description": f"Export {_stamp(splits)}", "data_files": data_files}
-        header = self._header | {"configs": [config, *others]}
+        header = self._header | {"configs": [config, *self._other_configs]}
 
         names = ["text_size", "vocab_size", "audio_start", "slots", "codebook_size", *_MARKERS.split()]
         description = _TEXT.format(

@@ -48,7 +48,7 @@ def export_orpheus(
     :param overwrite: replace a split even if it holds other clips than these.
     """
     output = user_path(output)
-    parts = cuts if isinstance(cuts, Mapping) else {"train": cuts}
+    parts: Mapping[str, Iterable[Cut]] = cuts if isinstance(cuts, Mapping) else {"train": cuts}
     splits = dict(zip(split_names(parts), parts.values(), strict=True))
     if max_bytes is not None and max_bytes < 1:
         raise ConfigError(f"max_bytes must be at least 1, not {max_bytes}.")
@@ -60,7 +60,7 @@ def export_orpheus(
         raise ConfigError(f"{output} is one file, so it cannot hold several splits or shards. Name a folder.")
     else:
         with writing_in(output.parent):
-            export.write_file(*splits.values(), output)
+            export.write_file(next(iter(splits.values())), output)
     return export.outcome
 
 

@@ -33,11 +33,12 @@ def _attend(
     if boundaries is None or attention_mask is None or options.get("position_bias") is not None:
         return sdpa_attention_forward(module, query, key, value, attention_mask, **options)
     lengths = boundaries.diff().tolist()
+    queries, keys, values = (each.split(lengths, dim=2) for each in (query, key, value))
     outputs, start = [], 0
-    for length, *sequence in zip(lengths, *(each.split(lengths, dim=2) for each in (query, key, value)), strict=True):
+    for i, length in enumerate(lengths):
         # The model's own mask is kept for each sequence, since it may also hold a sliding window.
         mask = attention_mask[:, :, start : start + length, start : start + length]
-        outputs.append(sdpa_attention_forward(module, *sequence, mask, **options)[0])
+        outputs.append(sdpa_attention_forward(module, queries[i], keys[i], values[i], mask, **options)[0])
         start += length
     return torch.cat(outputs, dim=1), None
 

@@ -1,4 +1,6 @@
 import json
+import shutil
+from pathlib import Path
 
 import datasets
 import numpy as np
@@ -9,6 +11,7 @@ from lhotse import CutSet
 from snac import SNAC
 
 from lhotse_ext import OrpheusDataset, TokenLayout, export_orpheus, export_speech_to_speech
+from lhotse_ext.exchange.coded import IdMeaning, in_parquet
 from tests.spoken import answer, blank_cut, pairs, random_codes, run, tokenizer
 
 
@@ -87,3 +90,18 @@ def test_items_with_one_id_are_decoded_to_files_of_their_own(tmp_path, snac_chec
     run("decode", tmp_path / "in.pt", tmp_path / "out", "--snac", snac_checkpoint())
     lengths = {path.name: soundfile.info(path).frames for path in (tmp_path / "out").iterdir()}
     assert lengths == {"a.wav": 2048, "a+2.wav": 4096}
+
+
+@pytest.mark.parametrize("version", [1, 2])
+def test_an_export_of_each_format_keeps_opening(tmp_path, snac, version):
+    """Format 1 is as the first release wrote it. The files are never regenerated."""
+    path = Path(__file__).parents[1] / "fixtures" / "orpheus-exports" / f"format-{version}.parquet"
+    (item,) = in_parquet([path], IdMeaning())
+    codes, codec = item.read()
+    assert (codes.ravel().tolist(), codec.model) == (list(range(14)), "hubertsiuzdak/snac_24khz")
+    shutil.copy(path, tmp_path / "train.parquet")
+    run("decode", tmp_path, tmp_path / "listen", "--snac", snac.config.model)
+    assert soundfile.info(tmp_path / "listen" / "clip.wav").frames == 2 * 2048
+
+    again = answer(tmp_path, "clip", "Hello", codes)
+    assert export_orpheus([again], OrpheusDataset(tokenizer()), tmp_path).files == [tmp_path / "train.parquet"]

@@ -31,8 +31,8 @@ def commands(tmp_path, snac):
     questions, _ = pairs(tmp_path)
     target = answer(tmp_path, "pair0", "Hello", random_codes(2), [("Hello", 0, 2)], **snac.provenance())
     (tmp_path / "data").mkdir()
-    questions.subset(first=1).to_file(tmp_path / "data" / "cuts_source.jsonl.gz")
-    CutSet.from_cuts([target]).to_file(tmp_path / "data" / "cuts_target.jsonl.gz")
+    questions.subset(first=1).to_file(tmp_path / "data" / "cuts_train_source.jsonl.gz")
+    CutSet.from_cuts([target]).to_file(tmp_path / "data" / "cuts_train_target.jsonl.gz")
     tokenizer().save(str(tmp_path / "tokenizer.json"))
     run("export", "speech-to-speech", tmp_path / "data", tmp_path / "in.pt")
     return [
@@ -40,7 +40,7 @@ def commands(tmp_path, snac):
         (["export", "speech-to-speech", tmp_path / "data"], "pairs.pt"),
         (["decode", tmp_path / "data"], ""),
         (["import", tmp_path / "in.pt"], ""),
-        (["align", tmp_path / "data" / "cuts_target.jsonl.gz"], "aligned.jsonl.gz"),
+        (["align", tmp_path / "data" / "cuts_train_target.jsonl.gz"], "aligned.jsonl.gz"),
     ]
 
 
