@@ -1,12 +1,14 @@
 """Writing files so that a crash leaves either the old content or the new, never a part."""
 
 import errno
+import filecmp
 import gzip
 import hashlib
 import io
 import json
 import os
 import re
+import shutil
 import socket
 import time
 import uuid
@@ -61,15 +63,39 @@ def sync(path: Path) -> None:
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
     """Yield a scratch path to write to. It becomes ``path`` only if the block ends without an error."""
-    _remove_leftovers_once(path.parent)
-    scratch = path.with_name(f".{_machine()}-{os.getpid()}-{uuid.uuid4().hex}.partial")
-    try:
+    with scratch_in(path.parent) as scratch:
         yield scratch
         sync(scratch)
         scratch.replace(path)
         sync(path.parent)
+
+
+@contextmanager
+def scratch_in(folder: Path) -> Iterator[Path]:
+    """Yield a path for a file that is deleted after the block, or by the next run if this process is killed."""
+    _remove_leftovers_once(folder)
+    scratch = folder / f".{_machine()}-{os.getpid()}-{uuid.uuid4().hex}.partial"
+    try:
+        yield scratch
     finally:
         scratch.unlink(missing_ok=True)
+
+
+def copy_file(source: Path, path: Path) -> None:
+    """Give ``path`` the content of ``source``, whole or not at all."""
+    with replacing(path) as scratch:
+        shutil.copyfile(source, scratch)
+
+
+def same_content(path: Path, other: Path) -> bool:
+    """Whether both files exist and hold the same bytes."""
+    filecmp.clear_cache()  # It goes by modification times, which can be too coarse to show a change.
+    return path.is_file() and other.is_file() and filecmp.cmp(path, other, shallow=False)
+
+
+def unique_name() -> str:
+    """A file name that was never used before, and that sorts by time."""
+    return f"{time.strftime('%Y%m%dT%H%M%S', time.gmtime())}-{uuid.uuid4().hex[:12]}"
 
 
 def remove_leftovers(folder: Path) -> None:

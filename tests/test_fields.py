@@ -9,7 +9,8 @@ import pytest
 from lhotse import CutSet, Recording
 from lhotse.utils import fastcopy
 
-from lhotse_ext import DataError, extract, fields, load_field, relocate
+from lhotse_ext import DataError, extract, load_field, relocate
+from lhotse_ext.store import fields
 from lhotse_ext.store.hdf5 import ArrayFile, close_files
 from lhotse_samplers.budget import Length
 from lhotse_samplers.lengths import length_of

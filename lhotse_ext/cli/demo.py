@@ -22,6 +22,7 @@ from lhotse_ext.cli.cut_arguments import EXISTING
 from lhotse_ext.corpora import CorpusOptions, prepare
 from lhotse_ext.errors import DataError
 from lhotse_ext.extraction.api import launch
+from lhotse_ext.extraction.options import Options
 from lhotse_ext.extractors import SnacExtractor, SnacExtractorConfig, WhisperExtractor, WhisperExtractorConfig
 from lhotse_ext.models.sources import ModelUnavailableError
 from lhotse_ext.store.fields import load_field
@@ -55,7 +56,7 @@ def demo(output_dir: Path | None, corpus: Path | None, options: CorpusOptions) -
     _heading(f"2. Extract Whisper embeddings ({_WHISPER}) and SNAC codes")
     snac = _snac_extractor(output_dir / "untrained-snac")
     extractors = {"whisper": WhisperExtractor(WhisperExtractorConfig(_WHISPER)), "snac": snac}
-    summary = launch(parts, extractors, output_dir / "extracted", overwrite=True, world_size=1)
+    summary = launch(parts, extractors, output_dir / "extracted", Options(overwrite=True, world_size=1))
     click.echo(summary)
     parts = {part: CutSet.from_file(path).to_eager() for part, (path, count) in summary.manifests.items() if count}
 

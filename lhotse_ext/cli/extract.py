@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +13,9 @@ from lhotse_ext.cli.extractor_options import extractor_options
 from lhotse_ext.corpora import CorpusOptions, read_corpus
 from lhotse_ext.errors import ConfigError
 from lhotse_ext.extraction.api import launch
+from lhotse_ext.extraction.options import Options
 from lhotse_ext.extras import require
+from lhotse_ext.files import user_path
 
 
 @click.command()
@@ -35,16 +38,25 @@ from lhotse_ext.extras import require
 )
 @click.option("--scheduler", metavar="ADDRESS", help="Run on the Dask cluster with this scheduler.")
 @click.option("--overwrite", is_flag=True, help="Replace fields that were made with other weights or settings.")
+@click.option("--remove-unused", is_flag=True, help="Afterwards, delete the shards that no cut uses any more.")
+@click.option(
+    "--rank",
+    type=click.IntRange(min=0),
+    help="This launch's place among --world-size, from 0.  [default: from torchrun or srun]",
+)
+@click.option(
+    "--world-size",
+    type=click.IntRange(min=1),
+    help="How many launches share the work; 1 does it all here.  [default: from torchrun or srun]",
+)
 @corpus_options
 def extract(
     cuts: Path,
     output_dir: Path,
     extractors: dict[str, Any],
-    num_jobs: int,
-    batch_duration: float | None,
     scheduler: str | None,
-    overwrite: bool,
     options: CorpusOptions,
+    **launch_options: Any,
 ) -> None:
     """Add Whisper embeddings, codec codes or other fields to cuts.
 
@@ -52,18 +64,11 @@ def extract(
     cuts_<part>.jsonl.gz), rejected.jsonl and the arrays. Run it again to compute only what is missing. Under
     torchrun or srun, the ranks share the work.
     """
+    output_dir, how = user_path(output_dir), Options(**launch_options)
+    how.find_rank()  # A wrong rank is refused before a large corpus is read.
     corpus = read_corpus(cuts, options)
     with _dask_client(scheduler) as client:
-        summary = launch(
-            corpus.parts,
-            extractors,
-            output_dir,
-            batch_duration=batch_duration,
-            num_jobs=num_jobs,
-            executor=client,
-            overwrite=overwrite,
-            rejected=corpus.rejected,
-        )
+        summary = launch(corpus.parts, extractors, output_dir, replace(how, executor=client), corpus.rejected)
     click.echo(summary)
 
 

@@ -7,10 +7,23 @@ from pathlib import Path
 from tqdm import tqdm
 
 from lhotse_ext.errors import Rejection, describe_rejections
+from lhotse_ext.store.folder import rejections_path
+
+_NAMED_RANKS = 8
+
+
+def writing_bar(cuts: int, show: bool) -> tqdm:
+    """A bar for writing the manifests. It appears only if that takes a while."""
+    return tqdm(desc="Writing", total=cuts, unit=" cuts", disable=not show, delay=3, mininterval=_redraw_seconds())
+
+
+def _redraw_seconds() -> float:
+    """How often a bar is redrawn. In a log file that is only every 30 s."""
+    return 0.2 if sys.stderr.isatty() else 30
 
 
 class Progress:
-    """Counts seconds of audio. In a log file the bar is redrawn only every 30 s."""
+    """A bar that counts seconds of audio."""
 
     def __init__(self, seconds: float, show: bool) -> None:
         self.seconds_left = seconds
@@ -18,7 +31,7 @@ class Progress:
             total=seconds,
             disable=not show,
             bar_format="{percentage:3.0f}%|{bar}| {hours} h of audio, {speed} real time, {remaining} left",
-            mininterval=0.2 if sys.stderr.isatty() else 30,
+            mininterval=_redraw_seconds(),
             maxinterval=60,
             miniters=0,
             smoothing=0.1,
@@ -29,11 +42,6 @@ class Progress:
         """Count audio that was worked on."""
         self.seconds_left -= seconds
         self._bar.update(max(0, min(seconds, self._bar.total - self._bar.n)))
-
-    def skip(self, seconds: float) -> None:
-        """Take audio that needs no work out of the total, where it would inflate the speed."""
-        self.seconds_left -= seconds
-        self._bar.total = self._bar.n + max(self.seconds_left, 0)
 
     def close(self) -> None:
         self._bar.leave = self._bar.n > 0
@@ -52,30 +60,62 @@ class _Bar(tqdm):
 
 @dataclass
 class Summary:
-    """What one launch did. ``manifests`` is empty if other ranks were still at work when it ended."""
+    """What one launch did.
+
+    :param computed: the cuts that got a field. Of those, ``sharing`` have the same audio as another.
+    :param skipped: the cuts that had their fields. Of those, ``recognised`` had to be read to find that out.
+    :param without_audio: the cuts that stay as they came.
+    :param manifests: each part's path and number of cuts. It is empty while ``waiting_for`` lists other ranks.
+    :param removed: the number of unused files and of bytes that were deleted, if that was asked for.
+    """
 
     folder: Path
     fields: list[str]
     computed: int = 0
     computed_seconds: float = 0
+    sharing: int = 0
     skipped: int = 0
+    recognised: int = 0
+    without_audio: int = 0
     elapsed: float = 0
-    manifests: dict[str, tuple[Path, int]] = field(default_factory=dict)  # Path and number of cuts, by part.
+    devices: set[str] = field(default_factory=set)
+    manifests: dict[str, tuple[Path, int]] = field(default_factory=dict)
+    has_written: bool = False
+    waiting_for: list[int] = field(default_factory=list)
     rejected: list[Rejection] = field(default_factory=list)
+    removed: tuple[int, int] | None = None
 
     def __str__(self) -> str:
-        fields = " and ".join(filter(None, [", ".join(self.fields[:-1]), self.fields[-1]]))
-        work = f"Extracted {fields} for {self.computed:,} cuts"
+        work = f"Extracted {_in_words(self.fields)} for {self.computed:,} cuts"
         if self.computed:
-            speed = self.computed_seconds / self.elapsed
-            work += f" ({_span(self.computed_seconds)} of audio) in {_span(self.elapsed)}, {speed:.1f}x real time"
+            work += f" ({_span(self.computed_seconds)} of audio) in {_span(self.elapsed)}"
+            work += f" on {_in_words(sorted(self.devices))}, {self.computed_seconds / self.elapsed:.1f}x real time"
         lines = [f"{work}; {self.skipped:,} already done."]
-        lines += [f"Wrote {path} ({count:,} cuts)." for path, count in self.manifests.values()]
+        if self.sharing:
+            lines.append(f"{self.sharing:,} of the extracted cuts share the audio, and so the arrays, of another.")
+        if self.recognised:
+            lines.append(f"{self.recognised:,} cuts were recognised by their samples, as after a move or a copy.")
+        if self.without_audio:
+            lines.append(f"{self.without_audio:,} cuts have no audio, or it is offline, and stay as they came.")
+        for path, count in self.manifests.values():
+            lines.append(f"{'Wrote' if self.has_written else 'Nothing new for'} {path} ({count:,} cuts).")
         if not self.manifests:
-            lines.append(f"Other ranks are still at work. The last to finish writes the manifest in {self.folder}.")
+            ranks = [str(rank) for rank in self.waiting_for[:_NAMED_RANKS]]
+            if len(self.waiting_for) > _NAMED_RANKS:
+                ranks.append(f"{len(self.waiting_for) - _NAMED_RANKS:,} more")
+            lines.append(
+                f"Other ranks are still at work ({_in_words(ranks)}). "
+                f"The last to finish writes the manifest in {self.folder}."
+            )
+        if self.removed:
+            lines.append(f"Removed {self.removed[0]:,} unused files ({self.removed[1] / 1e6:,.1f} MB).")
         if self.rejected:
-            lines.append(describe_rejections(self.rejected, self.folder / "rejected.jsonl"))
+            lines.append(describe_rejections(self.rejected, rejections_path(self.folder)))
         return "\n".join(lines)
+
+
+def _in_words(names: list[str]) -> str:
+    return f"{', '.join(names[:-1])} and {names[-1]}" if len(names) > 1 else "".join(names)
 
 
 def _span(seconds: float) -> str:

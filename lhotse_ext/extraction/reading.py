@@ -1,5 +1,6 @@
 """Decoding and resampling audio on threads, a bounded way ahead of the models."""
 
+import os
 from collections import deque
 from collections.abc import Generator, Iterable, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -7,22 +8,19 @@ from dataclasses import dataclass
 
 import numpy as np
 import soundfile
-import torch
 from lhotse.cut import Cut
-from lhotse.cut.data import DataCut
 
+from lhotse_ext.audio.faults import SampleFault
 from lhotse_ext.audio.reading import read_cut
 from lhotse_ext.errors import ConfigError, DataError
 from lhotse_ext.files import replacing
+from lhotse_ext.store.digests import SampleDigest
 from lhotse_ext.store.job import Job
-from lhotse_ext.store.keys import rendered_path
+from lhotse_ext.store.keys import needs_rendering, rendered_path
 
 _AHEAD_SECONDS = 900  # 144 MB at Whisper's and SNAC's rates together.
 _AHEAD_CLIPS = 256
 _MOST_THREADS = 8
-
-#: A clip at each rate that is needed.
-Audio = dict[int, np.ndarray]
 
 
 @dataclass(frozen=True)
@@ -34,15 +32,29 @@ class Item:
     fields: tuple[str, ...]
 
 
+@dataclass(frozen=True)
+class Clip:
+    """An item's audio.
+
+    :param samples: the audio at each rate that is needed.
+    :param digest: a digest of the samples at the cut's own rate.
+    :param faults: what looks wrong with the samples, though they can be used.
+    """
+
+    samples: dict[int, np.ndarray]
+    digest: str
+    faults: list[SampleFault]
+
+
 def read_ahead(
-    job: Job, items: Iterable[Item], rates: Mapping[str, int]
-) -> Generator[tuple[Item, Audio | DataError], None, None]:
+    job: Job, items: Iterable[Item], rates: Mapping[str, int | None]
+) -> Generator[tuple[Item, Clip | DataError], None, None]:
     """Each item in order, with its audio or with the reason why there is none.
 
-    :param rates: the sampling rate that each field needs.
+    :param rates: the sampling rate that each field needs. None stands for each cut's own.
     """
-    pool = ThreadPoolExecutor(min(torch.get_num_threads(), _MOST_THREADS), "lhotse-ext-reader")
-    queue: deque[tuple[Item, Future[Audio | DataError]]] = deque()
+    pool = ThreadPoolExecutor(reading_threads(), "lhotse-ext-reader")
+    queue: deque[tuple[Item, Future[Clip | DataError]]] = deque()
     seconds = 0.0
     try:
         for item in items:
@@ -57,25 +69,30 @@ def read_ahead(
         pool.shutdown(wait=False, cancel_futures=True)
 
 
-def needs_rendering(cut: Cut) -> bool:
-    """Lhotse cannot attach an array to the whole of a mixed or padded cut, so its audio is written as a file."""
-    return not isinstance(cut, DataCut)
+def reading_threads() -> int:
+    """One for each core that this process may use. torch's own count is no guide: torchrun and Dask set it to 1."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return min(cores, _MOST_THREADS)
 
 
-def _read(job: Job, item: Item, rates: set[int]) -> Audio | DataError:
+def _read(job: Job, item: Item, rates: set[int | None]) -> Clip | DataError:
     cut = item.cut
-    render = needs_rendering(cut) and cut.has_recording
+    own_rate = cut.sampling_rate if cut.has_recording else 0  # Without a recording, read_cut gives the reason.
+    needed = {rate or own_rate for rate in rates}
+    if needs_rendering(cut):
+        needed.add(own_rate)
+    digest, faults = SampleDigest(own_rate), []
     try:
-        audio = read_cut(cut, rates | {cut.sampling_rate} if render else rates)
+        samples = read_cut(cut, needed, on_fault=faults.append, on_block=digest.add)
     except DataError as error:
         return error
     except ConfigError:
         raise
-    except Exception as error:  # Not the audio's fault, so the run ends instead of rejecting cut after cut.
+    except Exception as error:  # This is not the audio's fault, so the run ends instead of rejecting cut after cut.
         raise DataError(f"Reading cut {cut.id!r} failed with {error!r}. Finished cuts are kept: run again.") from error
-    if render:
+    if needs_rendering(cut):
         path = rendered_path(job.folder, item.key)
         path.parent.mkdir(parents=True, exist_ok=True)
         with replacing(path) as scratch:
-            soundfile.write(scratch, audio[cut.sampling_rate], cut.sampling_rate, "FLOAT", format="WAV")
-    return audio
+            soundfile.write(scratch, samples[own_rate], own_rate, "FLOAT", format="WAV")
+    return Clip(samples, str(digest), faults)

@@ -1,28 +1,29 @@
 """One launch of a job, from the first look at the corpus to the summary."""
 
-import array
 import logging
-import time
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import closing, contextmanager
-from itertools import chain
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 from lhotse import CutSet
 
-from lhotse_ext.errors import DataError, Rejection
-from lhotse_ext.extraction.manifests import UnfinishedError, write_manifests
-from lhotse_ext.extraction.progress import Progress, Summary
-from lhotse_ext.extraction.ranks import Reports, share_of
-from lhotse_ext.extraction.reading import Item, needs_rendering
-from lhotse_ext.extraction.runners import ExecutorRunner, LocalRunner
-from lhotse_ext.extraction.worker import Failures
+from lhotse_ext.errors import Rejection
+from lhotse_ext.extraction.options import Options
+from lhotse_ext.extraction.progress import Summary, writing_bar
+from lhotse_ext.extraction.ranks import owners
+from lhotse_ext.extraction.runners import Runner
+from lhotse_ext.extraction.share import Share
 from lhotse_ext.files import UNWRITABLE, cannot_write
+from lhotse_ext.store.finishing import Work, write_manifests
+from lhotse_ext.store.folder import manifest_path, read_rejections
+from lhotse_ext.store.inputs import Input
 from lhotse_ext.store.job import Job, open_job
-from lhotse_ext.store.keys import audio_key, rendered_path
-from lhotse_ext.store.manifests import checked_cuts
-from lhotse_ext.store.shards import committed, shard_lists
+from lhotse_ext.store.keys import KEY
+from lhotse_ext.store.provenance import Provenance
+from lhotse_ext.store.pruning import remove_unused
+from lhotse_ext.store.reports import Receipt, Report, Reports, state_of
 from lhotse_samplers.ranks import Rank
 
 _log = logging.getLogger(__name__)
@@ -30,116 +31,132 @@ _log = logging.getLogger(__name__)
 
 def run_job(
     parts: Mapping[str, CutSet],
-    runner: LocalRunner | ExecutorRunner,
+    runner: Runner,
     folder: Path,
     rank: Rank,
-    overwrite: bool,
-    show_progress: bool,
+    options: Options,
     rejected: Sequence[Rejection],
 ) -> Summary:
-    """Do this rank's share, and write the manifests if no other rank is still at work.
-
-    The corpus is streamed three times: for its durations, for the work, and for the manifests.
-    """
-    provenance = runner.provenance()
-    durations = _durations(parts)
-    for name, described in provenance.items():
-        if described.get("untrained"):
+    """Do this rank's share, and write the manifests if no other rank is still at work."""
+    fields = runner.provenance()
+    for name, provenance in fields.items():
+        if Provenance(provenance).untrained:
             _log.warning("The field %r comes from UNTRAINED weights: it does not represent the audio.", name)
-    with _explaining_write_errors(folder):
-        job = open_job(folder, provenance, parts, overwrite)
-        summary = Summary(folder, list(provenance))
-        reports = Reports(job, summary.fields, durations, rank)
-        reports.withdraw()
-
-        owned = share_of(rank, durations)
-        began = time.monotonic()
-        with closing(Progress(float(durations[owned].sum()), show_progress and rank.rank == 0)) as progress:
-            started: dict[str, float] = {}
-            failures = runner.run(job, _unfinished(job, parts, owned, summary, progress, started), progress)
-        summary.elapsed = time.monotonic() - began
-        summary.computed = len(started) - len(failures)
-        summary.computed_seconds = sum(seconds for key, seconds in started.items() if key not in failures)
-
-        if rank.world_size == 1:
-            _finish(job, parts, failures, rejected, summary)
-        else:
-            reports.submit(failures)
-            _finish_if_last(job, parts, reports, rejected, summary)
-    return summary
+    with ExitStack() as files:
+        reports = Reports(Job(folder, fields), rank.world_size)
+        cuts = Input(parts, files)
+        with _explaining_write_errors(folder):
+            job = open_job(folder, fields, parts, options.overwrite)
+            reports.withdraw(rank.rank)
+            launch = _Launch(job, cuts, runner, rank, options, rejected, reports, Summary(folder, list(fields)))
+            launch.run()
+    return launch.summary
 
 
-def _durations(parts: Mapping[str, CutSet]) -> np.ndarray:
-    durations = array.array("d")
-    for part, cuts in parts.items():
-        ids = set()
-        for cut in checked_cuts(cuts):
-            if cut.id in ids:
-                where = f" of the part {part!r}" if part else ""
-                raise DataError(f"Two cuts{where} have the id {cut.id!r}. Make ids unique with cuts.modify_ids().")
-            ids.add(cut.id)
-            durations.append(cut.duration)
-    if not durations:
-        raise DataError("There are no cuts to extract.")
-    return np.nan_to_num(np.array(durations), posinf=0).clip(min=0)
+@dataclass
+class _Launch:
+    job: Job
+    cuts: Input
+    runner: Runner
+    rank: Rank
+    options: Options
+    rejected: Sequence[Rejection]
+    reports: Reports
+    summary: Summary
 
+    def run(self) -> None:
+        self._owners = owners(self.cuts.durations, self.rank.world_size)
+        self._share = Share(self.job, self.cuts, self._owners == self.rank.rank, self.summary.fields)
+        show_progress = self.options.progress and self.rank.rank == 0
+        failures = self._share.extract(self.runner, self.summary, show_progress, given_up={})
+        self.summary.skipped += self._share.finished
+        self.summary.without_audio = self._share.without_audio
+        self._report = Report.of(self.cuts.durations, self._share.keys, failures)
+        if self.rank.world_size > 1:
+            self.reports.submit(self.rank.rank, self._report, self._share.keys)
 
-def _unfinished(
-    job: Job,
-    parts: Mapping[str, CutSet],
-    owned: np.ndarray,
-    summary: Summary,
-    progress: Progress,
-    started: dict[str, float],
-) -> Iterator[Item]:
-    """This rank's cuts that lack a field. Cuts that share their audio come once."""
-    done = {name: set(committed(job.shard_folder(name), forget_damaged=True)) for name in summary.fields}
-    rows = 0
-    for rows, cut in enumerate(chain.from_iterable(parts.values()), start=1):
-        if rows > len(owned) or not owned[rows - 1]:
-            continue
-        key = audio_key(cut, job.folder)
-        lacking = tuple(name for name in summary.fields if key not in done[name])
-        if key not in started and (lacking or (needs_rendering(cut) and not rendered_path(job.folder, key).exists())):
-            started[key] = cut.duration
-            yield Item(cut, key, lacking)
-        else:
-            summary.skipped += 1
-            progress.skip(cut.duration)
-    if rows != len(owned):
-        raise DataError(
-            f"The input gave {len(owned)} cuts and then {rows}, but it must be the same each time it is read. "
-            "Pass a manifest file or cuts.to_eager()."
-        )
+        # Several ranks may get here at once. One that wrote from reports that are outdated by now writes again.
+        used, receipt = None, None
+        while (reports := self._collect()) is not None and reports != used:
+            used = reports
+            if (receipt := self._finish(reports)) is None:
+                return
+        if receipt is not None:
+            self._conclude(receipt, is_last=reports is not None)
 
+    def _collect(self) -> list[Report] | None:
+        """Every rank's report, or None while a rank is still at work."""
+        if self.rank.world_size > 1:
+            self.summary.waiting_for = self.reports.missing()
+        if self.summary.waiting_for:
+            return None
+        ranks = range(self.rank.world_size)
+        return [self._report if rank == self.rank.rank else self.reports.read(rank) for rank in ranks]
 
-def _finish(
-    job: Job, parts: Mapping[str, CutSet], failures: Failures, rejected: Sequence[Rejection], summary: Summary
-) -> None:
-    summary.manifests, summary.rejected = write_manifests(
-        job.with_later_fields(), parts, summary.fields, failures, rejected
-    )
-    job.tidy()
+    def _finish(self, reports: list[Report]) -> Receipt | None:
+        """See to it that the manifests are up to date, unless that is a matter for a rank that has yet to run."""
+        folder, digests = self.job.folder, [report.digest for report in reports]
+        causes = [self.cuts.fingerprint, self.summary.fields, digests, *self.rejected]
+        receipt = Receipt.read(folder)
+        if receipt.state == state_of(self.job.with_later_fields(), causes) and receipt.files_are_untouched(folder):
+            return receipt
+        # The present manifest came from such a report, so the corpus has changed since and its rank is yet to come.
+        late = [
+            rank
+            for rank, report in enumerate(reports)
+            if report.division != self._report.division and report.digest in receipt.reports
+        ]
+        if late and receipt.files_exist(folder):
+            self.summary.waiting_for = late
+            return None
 
+        work = self._gather(reports)
+        job = self.job.with_later_fields()
+        state = state_of(job, causes)
+        with writing_bar(len(self.cuts), self.options.progress) as bar:
+            counts, notices = write_manifests(job, self.cuts, work, self.rejected, bar.update)
+        receipt = Receipt(state, digests, counts, notices)
+        receipt.write(folder)
+        self.summary.has_written = True
+        return receipt
 
-def _finish_if_last(
-    job: Job, parts: Mapping[str, CutSet], reports: Reports, rejected: Sequence[Rejection], summary: Summary
-) -> None:
-    """Several ranks may get here at once. Whoever wrote from an outdated view of the folder writes again."""
-    written = None
-    while (failures := reports.collect()) is not None:
-        view = failures, [shard_lists(job.shard_folder(name)) for name in summary.fields]
-        if view == written:
-            return
-        try:
-            _finish(job, parts, failures, rejected, summary)
-        except UnfinishedError as error:
-            if reports.are_fresh():
-                raise
-            # The reports of an earlier run can still stand for ranks that have not yet begun this one.
-            _log.warning("Leaving the manifest to a rank that is still at work. If there is none: %s", error)
-            return
-        written = view
+    def _gather(self, reports: list[Report]) -> Work:
+        """Put the ranks' results together, and make up here for whatever they do not cover.
+
+        A rank that finished while this one ran is believed, since it may have read another copy of the corpus. The
+        files of any other rank may have changed since, so they are looked at again.
+        """
+        keys, doubtful = np.zeros(len(self.cuts), KEY), np.zeros(len(self.cuts), bool)
+        failures: dict[str, str] = {}
+        by_rank = np.argsort(self._owners, kind="stable")
+        ends = np.cumsum(np.bincount(self._owners, minlength=len(reports)))
+        for rank, (report, numbers) in enumerate(zip(reports, np.split(by_rank, ends[:-1]), strict=True)):
+            failures |= report.failures
+            known = self._share.keys if rank == self.rank.rank else self._believed_keys(rank, report)
+            if known is None:
+                doubtful[numbers] = True
+            else:
+                keys[numbers] = known
+        if doubtful.any():
+            others = Share(self.job, self.cuts, doubtful, self.summary.fields)
+            failures |= others.extract(self.runner, self.summary, self.options.progress, given_up=failures)
+            keys[doubtful] = others.keys
+        return Work(self.summary.fields, keys, failures, self._share.mask)
+
+    def _believed_keys(self, rank: int, report: Report) -> np.ndarray | None:
+        if report.division != self._report.division or not self.reports.is_recent(rank):
+            return None
+        return self.reports.keys(rank, report)
+
+    def _conclude(self, receipt: Receipt, is_last: bool) -> None:
+        folder, summary = self.job.folder, self.summary
+        summary.manifests = {part: (manifest_path(folder, part), count) for part, count in receipt.counts.items()}
+        summary.rejected = list(read_rejections(folder))
+        for notice in receipt.notices:
+            _log.warning("%s", notice)
+        self.job.tidy()
+        if self.options.remove_unused and is_last:
+            summary.removed = remove_unused(folder)
 
 
 @contextmanager

@@ -5,16 +5,16 @@ import pickle
 import threading
 import time
 import uuid
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import FIRST_COMPLETED, CancelledError, Executor, Future, wait
 from typing import Any
 
 from lhotse_ext.errors import ConfigError, DataError
+from lhotse_ext.extraction.outcome import WorkerOutcome
 from lhotse_ext.extraction.pace import Pace
 from lhotse_ext.extraction.progress import Progress
 from lhotse_ext.extraction.reading import Item
-from lhotse_ext.extraction.worker import Failures, Worker
-from lhotse_ext.extractors import ModelExtractor
+from lhotse_ext.extraction.worker import Extractors, Worker
 from lhotse_ext.store.job import Job
 from lhotse_ext.store.provenance import Provenance
 
@@ -26,7 +26,7 @@ _log = logging.getLogger(__name__)
 class LocalRunner:
     """Runs the worker in this process."""
 
-    def __init__(self, extractors: Mapping[str, ModelExtractor], batch_duration: float | None) -> None:
+    def __init__(self, extractors: Extractors, batch_duration: float | None) -> None:
         self._extractors = extractors
         self._batch_duration = batch_duration
         self._worker: Worker | None = None
@@ -35,7 +35,7 @@ class LocalRunner:
         """Each field's provenance. This loads the models."""
         return {field: extractor.provenance() for field, extractor in self._extractors.items()}
 
-    def run(self, job: Job, items: Iterable[Item], progress: Progress | None = None) -> Failures:
+    def run(self, job: Job, items: Iterable[Item], progress: Progress | None = None) -> WorkerOutcome:
         if self._worker is None:
             for field, provenance in self.provenance().items():
                 if changes := Provenance(job.fields[field]).differences(Provenance(provenance)):
@@ -54,7 +54,7 @@ class ExecutorRunner:
     """
 
     def __init__(self, runner: LocalRunner, executor: Executor, workers: Callable[[], int]) -> None:
-        # Bytes, so that a worker can see that it already has these models, and Dask does not search the cuts.
+        # It is sent as bytes, which a worker can compare with those of the models that it has loaded already.
         self._runner = pickle.dumps((uuid.uuid4(), runner))
         self._executor = executor
         self._workers = workers
@@ -64,9 +64,9 @@ class ExecutorRunner:
             _log.warning("The cluster has no workers yet. Waiting for one.")
         return _result(self._executor.submit(_provenance_task, self._runner))
 
-    def run(self, job: Job, items: Iterable[Item], progress: Progress) -> Failures:
-        failures: Failures = {}
-        running: dict[Future[tuple[Failures, float]], float] = {}
+    def run(self, job: Job, items: Iterable[Item], progress: Progress) -> WorkerOutcome:
+        outcome = WorkerOutcome()
+        running: dict[Future[tuple[WorkerOutcome, float]], float] = {}
         pace = Pace(_TASK_SECONDS, first=60)
         remaining = iter(items)
         try:
@@ -81,10 +81,10 @@ class ExecutorRunner:
                     future = self._executor.submit(_extraction_task, self._runner, pickle.dumps((job, task)))
                     running[future] = seconds
                 if not running:
-                    return failures
+                    return outcome
                 for future in wait(running, timeout=5, return_when=FIRST_COMPLETED).done:
-                    task_failures, elapsed = _result(future)
-                    failures.update(task_failures)
+                    task_outcome, elapsed = _result(future)
+                    outcome.add(task_outcome)
                     pace.record(running[future], elapsed)
                     progress.advance(running.pop(future))
         finally:
@@ -92,11 +92,14 @@ class ExecutorRunner:
                 future.cancel()
 
 
+Runner = LocalRunner | ExecutorRunner
+
+
 def _result(future: Future[Any]) -> Any:
     try:
         return future.result()
     except Exception as error:
-        # Dask's KilledWorker, by name because Dask is optional, or a task lost with its scheduler.
+        # Dask is optional, so its KilledWorker is known by name. A task that is lost with its scheduler is cancelled.
         if type(error).__name__ != "KilledWorker" and not isinstance(error, CancelledError):
             raise
         raise DataError(
@@ -131,7 +134,7 @@ def _provenance_task(runner: bytes) -> dict[str, dict[str, Any]]:
     return _resident_runner(runner).provenance()
 
 
-def _extraction_task(runner: bytes, task: bytes) -> tuple[Failures, float]:
+def _extraction_task(runner: bytes, task: bytes) -> tuple[WorkerOutcome, float]:
     resident = _resident_runner(runner)
     resident.provenance()  # Loading the models is not part of the task's pace.
     began = time.monotonic()
@@ -139,7 +142,7 @@ def _extraction_task(runner: bytes, task: bytes) -> tuple[Failures, float]:
 
 
 def on_executor(runner: LocalRunner, executor: Any, num_jobs: int) -> ExecutorRunner:
-    """``runner`` on a Dask client, or on a ``concurrent.futures`` executor."""
+    """Put ``runner`` on a Dask client, or on a ``concurrent.futures`` executor."""
     if hasattr(executor, "get_executor"):
         return ExecutorRunner(runner, executor.get_executor(pure=False), lambda: sum(executor.nthreads().values()))
     if not isinstance(executor, Executor):

@@ -228,10 +228,14 @@ def _stale(cut: Cut, name: str, change: str) -> StaleFieldError:
 
 
 def _audio(cut: DataCut) -> dict[str, Any]:
-    """What tells whether the cut's audio has changed. Resampling changes none of it."""
-    audio: dict[str, Any] = {"recording_duration": cut.recording.duration, "channels": cut.num_channels}
     transforms = [each if isinstance(each, dict) else each.to_dict() for each in cut.recording.transforms or []]
-    if audible := [each for each in transforms if each["name"] != "Resample"]:
+    return audio_summary(cut.recording.duration, cut.num_channels, transforms)
+
+
+def audio_summary(recording_duration: float, channels: int, transforms: list[dict[str, Any]] | None) -> dict[str, Any]:
+    """What a field remembers of its cut's audio, to tell later that it was augmented. Resampling changes none of it."""
+    audio: dict[str, Any] = {"recording_duration": recording_duration, "channels": channels}
+    if audible := [each for each in transforms or [] if each["name"] != "Resample"]:
         described = json.dumps(audible, sort_keys=True, default=repr)
         audio["transforms"] = hashlib.sha256(described.encode()).hexdigest()[:16]
     return audio

@@ -1,12 +1,14 @@
 """Where a dataset's folder keeps its manifests and its list of rejections, and how they are found."""
 
 import json
+import os
 import re
 from collections.abc import Iterable, Iterator
+from itertools import count
 from pathlib import Path
 
 from lhotse_ext.errors import ConfigError, DataError, Rejection
-from lhotse_ext.files import write_jsonl
+from lhotse_ext.files import copy_file, same_content, write_jsonl
 from lhotse_ext.store.manifests import is_shar, manifest_kind
 from lhotse_ext.store.parts import is_training, part_name
 
@@ -14,6 +16,7 @@ from lhotse_ext.store.parts import is_training, part_name
 MANIFEST_NAME = re.compile(
     r"(?:(?P<corpus>.*?)[_-])??(?P<kind>cuts|recordings|supervisions)(?:[_-](?P<part>.+?))?\.jsonl?(?:\.gz)?"
 )
+_COPIES = "before-extraction"
 
 
 def manifest_path(output_dir: Path, part: str) -> Path:
@@ -72,6 +75,51 @@ def find_parts(path: Path) -> dict[str, Path]:
         f"{path} has no cuts.jsonl.gz or cuts_<part>.jsonl.gz. Give a cut manifest, or a folder that "
         "`lhotse-ext prepare` or `lhotse-ext extract` wrote."
     )
+
+
+def all_manifests(folder: Path) -> list[Path]:
+    """The JSON Lines manifests of cuts, under any name, in ``folder`` and the folders within it.
+
+    The copies in ``before-extraction/`` are left out, and so are Shar folders, which hold no paths.
+    """
+    found = []
+    for parent, children, names in os.walk(folder):
+        children[:] = sorted(set(children) - {"shards", "mixes", _COPIES})
+        if not is_shar(names):
+            paths = [Path(parent, name) for name in sorted(names) if name.endswith((".jsonl", ".jsonl.gz"))]
+            found += [path for path in paths if _is_our_name(path.name) or manifest_kind(path) == "cuts"]
+    return found
+
+
+def _is_our_name(name: str) -> bool:
+    return name == "cuts.jsonl.gz" or (name.startswith("cuts_") and name.endswith(".jsonl.gz"))
+
+
+def keep_copy(path: Path) -> Path | None:
+    """Copy a file that is about to be replaced into ``before-extraction/``, beside any earlier versions.
+
+    :return: the copy, or None if this version is there already.
+    """
+    stem, dot, suffixes = path.name.partition(".jsonl")
+    numbers = count(2)
+    copy = path.parent / _COPIES / path.name
+    while copy.exists():
+        if same_content(path, copy):
+            return None
+        copy = copy.with_name(f"{stem}.{next(numbers)}{dot}{suffixes}")
+    copy.parent.mkdir(exist_ok=True)
+    copy_file(path, copy)
+    return copy
+
+
+def written_folder(folder: Path) -> Path:
+    """Where an extraction remembers what it has written of its manifests."""
+    return folder / "written"
+
+
+def unedited_path(folder: Path, part: str) -> Path:
+    """The copy of a part's manifest as ``extract`` wrote it, against which edits show."""
+    return written_folder(folder) / f"{part_name('unedited', part)}.gz"
 
 
 def copied_audio_folder(folder: Path) -> Path:

@@ -12,6 +12,7 @@ from lhotse_ext.errors import ConfigError, DataError
 
 _ZIP_START = b"PK\x03\x04"
 _PICKLE_START = b"\x80"  # torch.save before PyTorch 1.6, which cannot be memory-mapped.
+_NOT_UNICODE = re.compile("[\ud800-\udfff]")  # Nor can a file with such bytes in its path.
 
 
 def load_pt_list(path: str | os.PathLike[str]) -> list[dict[str, Any]]:
@@ -48,7 +49,10 @@ def _load(path: Path) -> Any:
             "a file of about 130 bytes is a Git LFS pointer."
         )
     try:
-        return torch.load(str(path), map_location="cpu", weights_only=True, mmap=start == _ZIP_START)
+        if start == _ZIP_START and not _NOT_UNICODE.search(str(path)):
+            return torch.load(str(path), map_location="cpu", weights_only=True, mmap=True)
+        with path.open("rb") as file:
+            return torch.load(file, map_location="cpu", weights_only=True)
     except MemoryError:
         raise
     except Exception as error:  # A damaged pickle raises anything from KeyError to struct.error.

@@ -1,67 +1,126 @@
-"""Mending the manifests of an extraction folder that was moved or copied. Lhotse needs absolute paths."""
+"""Mending the manifests in a folder that was moved or copied. Lhotse needs absolute paths."""
 
-import gzip
-import json
 import os
-import zlib
-from collections.abc import Iterator
+from contextlib import ExitStack
+from functools import lru_cache
 from pathlib import Path, PurePath
-from typing import Any
 
 from lhotse_ext.errors import DataError
-from lhotse_ext.files import user_path, write_jsonl
-from lhotse_ext.store.job import read_fields
+from lhotse_ext.files import compressing, copy_file, replacing, same_content, user_path, writing_in
+from lhotse_ext.store.folder import all_manifests, cut_manifests, job_path, unedited_path
+from lhotse_ext.store.job import Job, read_fields
+from lhotse_ext.store.manifests import manifest_kind
+from lhotse_ext.store.paths import files_in, manifest_rows
+from lhotse_ext.store.rows import Row, encode_row, stored_fields
 
 
 def relocate(folder: str | os.PathLike[str]) -> list[Path]:
-    """Point the manifests in ``folder`` at its present place. Audio and arrays that moved with it follow.
+    """Point the cut manifests in ``folder``, and in the folders within it, at the files that moved with them.
 
-    :return: the manifests, which were each rewritten atomically.
-    :raises DataError: ``folder`` is not a finished extraction, or a shard is missing from it.
+    :param folder: the new place of what ``prepare``, ``extract`` or a recipe wrote, or one manifest in it.
+    :return: the manifests. Either all of them are rewritten, or none.
+    :raises DataError: there is no manifest, or a shard is missing.
     """
-    folder = user_path(folder).resolve()
-    manifests = sorted(folder.glob("cuts*.jsonl.gz"))
-    if not manifests or not (folder / "job.json").is_file():
-        raise DataError(f"{folder} has no job.json and cuts.jsonl.gz. Give the folder that `extract` wrote.")
-    fields = list(read_fields(folder / "job.json"))
-    for manifest in manifests:
-        try:
-            write_jsonl(manifest, _relocated_rows(manifest, fields))
-        except (EOFError, gzip.BadGzipFile, zlib.error, json.JSONDecodeError) as error:
-            raise DataError(f"{manifest} is damaged ({error}). Copy it again, or run the extraction again.") from error
+    given = user_path(folder).resolve()
+    if given.is_file():
+        root, manifests = given.parent, [given] if manifest_kind(given) == "cuts" and ".jsonl" in given.name else []
+    else:
+        root, manifests = given, all_manifests(given)
+    if not manifests:
+        raise DataError(
+            f"{given} has no job.json and no cut manifest. Give a folder that `prepare`, `extract` or a recipe wrote."
+            if not job_path(given).exists()
+            else f"The extraction in {given} has no manifest yet. Run it again with this folder as its output."
+        )
+    moves = _Moves(root)
+    # The manifests of extractions come first, because their shards show where the folders used to be.
+    manifests.sort(key=lambda manifest: not job_path(manifest.parent).exists())
+    unedited = _unedited_copies(manifests)
+    with writing_in(root), ExitStack() as rewritten:
+        for manifest in manifests:
+            scratch = rewritten.enter_context(replacing(manifest))
+            with scratch.open("wb") as file, compressing(file) if manifest.suffix == ".gz" else file as stream:
+                stream.writelines(encode_row(moves.mend(row)) for row in manifest_rows(manifest))
+    for manifest, copy in unedited.items():
+        copy_file(manifest, copy)
     return manifests
 
 
-def _relocated_rows(manifest: Path, fields: list[str]) -> Iterator[dict[str, Any]]:
-    folder = manifest.parent
-    shards = {path.relative_to(folder).parts for path in folder.glob("shards/*/*.h5")}
-    with gzip.open(manifest) as lines:
-        for row in map(json.loads, lines):
-            old_folders = set()
-            for name in fields:
-                if name in row.get("custom", {}):
-                    array = row["custom"][name]
-                    path = PurePath(array.get("array", array)["storage_path"])
-                    if path.parts[-3:] not in shards:
-                        raise DataError(
-                            f"{folder.joinpath(*path.parts[-3:])}, which holds {name!r} of cut {row['id']!r}, is "
-                            "missing. Finish copying the folder, or run the extraction again."
-                        )
-                    old_folders.add(path.parents[2])
-            for old in old_folders - {folder}:
-                _move_paths(row, old, folder)
-            yield row
+def _unedited_copies(manifests: list[Path]) -> dict[Path, Path]:
+    """The copies that tell that a manifest has no edits. They must go on telling that afterwards."""
+    folders = {manifest.parent for manifest in manifests if job_path(manifest.parent).exists()}
+    copies = {path: unedited_path(each, part) for each in folders for part, path in cut_manifests(each).items()}
+    return {path: copy for path, copy in copies.items() if path in manifests and same_content(path, copy)}
 
 
-def _move_paths(value: Any, old: PurePath, new: Path) -> None:
-    """Within a cut's JSON, rewrite every path whose file has moved with the folder."""
-    for key, item in value.items() if isinstance(value, dict) else enumerate(value):
-        if isinstance(item, dict | list):
-            _move_paths(item, old, new)
-        elif (key == "storage_path" or (key == "source" and value.get("type") == "file")) and item:
-            if not PurePath(item).is_absolute():
-                continue
-            moved = Path(os.path.normpath(new / os.path.relpath(item, old)))
+class _Moves:
+    """Works out where the files that manifests name are now, given the folder ``root`` that has arrived."""
+
+    def __init__(self, root: Path) -> None:
+        self._root = root
+        self._datasets: dict[tuple[str, ...], list[Path]] = {}  # By the last three parts of each shard's path.
+        self._shard_folders: dict[str, Path] = {}  # The folders that the extractions here must have, by name.
+        for parent, children, _ in os.walk(root):
+            folder = Path(parent)
+            children[:] = sorted(set(children) - {"shards", "mixes"})
+            for shard in folder.glob("shards/*/*.h5"):
+                self._datasets.setdefault(shard.parts[-3:], []).append(folder)
+            if job_path(folder).is_file():
+                job = Job(folder, read_fields(job_path(folder)))
+                self._shard_folders |= {job.shard_folder(name).name: job.shard_folder(name) for name in job.fields}
+        self._moves: dict[PurePath, Path] = {}  # The old and the new place of each folder that is known to have moved.
+        self._shard = lru_cache(1 << 16)(self._find_shard)
+        self._file = lru_cache(1 << 12)(self._find_file)
+
+    def mend(self, row: Row) -> Row:
+        fields = stored_fields(row)
+        for array in fields.values():
+            array["storage_path"] = self._shard(array["storage_path"])
+        for holder, key, path in files_in(row):
+            holder[key] = self._file(path, len(self._moves)) + holder[key].removeprefix(path)
+        for name, array in fields.items():
+            if missing := self._missing(array["storage_path"]):
+                raise DataError(
+                    f"{missing}, which holds {name!r} of cut {row.get('id')!r}, is missing. Finish copying the "
+                    "folder, or run the extraction again."
+                )
+        return row
+
+    def _find_shard(self, path: str) -> str:
+        """A shard's name is unique, so its new place is certain, and tells where its dataset was."""
+        tail = PurePath(path).parts[-3:]
+        if not (folders := self._datasets.get(tail)):
+            return path
+        old = PurePath(path).parents[2]
+        # Of several copies of one dataset, the one that kept its name is meant.
+        new = max(folders, key=lambda folder: (folder == old, folder.name == old.name))
+        if new != old:
+            self._moves[old] = new
+        return str(new.joinpath(*tail))
+
+    def _find_file(self, path: str, moves_known: int) -> str:
+        old_path = Path(path)
+        if not old_path.is_absolute() or (old_path.is_relative_to(self._root) and old_path.exists()):
+            return path
+        for old, new in self._moves.items():
+            moved = Path(os.path.normpath(new / os.path.relpath(old_path, old)))
             # What lay beside the folder has moved with it only if it is no longer there.
-            if moved.exists() and (PurePath(item).is_relative_to(old) or not Path(item).exists()):
-                value[key] = str(moved)
+            if moved.exists() and (moved.is_relative_to(self._root) or not old_path.exists()):
+                return str(moved)
+        if not old_path.exists():  # With no shard to go by, the longest end of the path that exists here decides.
+            for start in range(1, len(old_path.parts)):
+                if (moved := self._root.joinpath(*old_path.parts[start:])).exists():
+                    return str(moved)
+        return path
+
+    def _missing(self, path: str) -> Path | None:
+        """Where a shard should be, if it is not there."""
+        shard = Path(path)
+        if shard.parts[-3:] in self._datasets:
+            return None
+        own_folder = self._shard_folders.get(shard.parent.name)
+        if own_folder and shard.parents[2] in self._moves:
+            return own_folder / shard.name
+        if shard.exists() or not shard.is_absolute():
+            return None
+        return own_folder / shard.name if own_folder else shard

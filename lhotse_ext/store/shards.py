@@ -6,22 +6,31 @@ whose list exists is whole. Neither changes afterwards.
 
 import json
 import logging
-import time
-import uuid
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import NamedTuple
+from typing import Annotated, NamedTuple
 
+import msgspec
 import numpy as np
 
-from lhotse_ext.errors import DataError
-from lhotse_ext.files import replacing
-from lhotse_ext.store.fields import FORMAT, check_format
+from lhotse_ext.files import replacing, unique_name
+from lhotse_ext.store.fields import FORMAT, NewerFormatError, check_format
 from lhotse_ext.store.hdf5 import ArrayFile
 
 _MOST_BYTES = 256 << 20
 
 _log = logging.getLogger(__name__)
+
+
+_Shape = Annotated[tuple[Annotated[int, msgspec.Meta(gt=0)], ...], msgspec.Meta(min_length=1)]
+
+
+class _ShardList(msgspec.Struct):
+    """The arrays are parsed later, because a newer format may list them in another way."""
+
+    format: int
+    bytes: int = -1
+    arrays: msgspec.Raw = msgspec.Raw()
 
 
 class Stored(NamedTuple):
@@ -56,7 +65,7 @@ class ShardWriter:
         content, shapes = self._file.close(), self._shapes
         self._begin()
         # Never a name that was used before: readers may hold a deleted shard open under its path.
-        path = self._folder / f"{time.strftime('%Y%m%dT%H%M%S', time.gmtime())}-{uuid.uuid4().hex[:12]}.h5"
+        path = self._folder / f"{unique_name()}.h5"
         with replacing(path) as scratch:
             scratch.write_bytes(content)
         with replacing(path.with_suffix(".json")) as scratch:
@@ -81,26 +90,35 @@ def store_arrays(path: Path, arrays: Mapping[str, np.ndarray]) -> None:
         scratch.write_bytes(file.close())
 
 
-def shard_lists(folder: Path) -> list[Path]:
-    """The ``.json`` file of every committed shard in ``folder``, oldest first."""
-    return sorted(folder.glob("*.json"))
+def committed(folder: Path) -> dict[str, Stored]:
+    """The arrays in ``folder``'s shards, by key."""
+    return {key: Stored(path, list(shape)) for path, arrays in shard_contents(folder) for key, shape in arrays.items()}
 
 
-def committed(folder: Path, forget_damaged: bool = False) -> dict[str, Stored]:
-    """The arrays in ``folder``'s shards, by key. A shard that was deleted or cut short counts as not done."""
-    arrays: dict[str, Stored] = {}
-    for listing in shard_lists(folder):
+def shard_contents(folder: Path, forget_damaged: bool = False) -> Iterator[tuple[Path, dict[str, tuple[int, ...]]]]:
+    """Each committed shard in ``folder``, oldest first, with the shapes of its arrays by key.
+
+    A shard that was deleted or cut short, or whose list is damaged, counts as not done.
+
+    :param forget_damaged: warn of such a shard, and delete its list.
+    """
+    for listing in sorted(folder.glob("*.json")):
         path = listing.with_suffix(".h5")
         try:
-            content = json.loads(listing.read_bytes())
-            check_format(content["format"], listing)
-            if path.stat().st_size != content["bytes"]:
-                raise ValueError("its size has changed")
-            arrays.update({key: Stored(path, shape) for key, shape in content["arrays"].items()})
-        except DataError:
+            arrays = _read_list(listing, path)
+        except NewerFormatError:
             raise
-        except (FileNotFoundError, ValueError, KeyError, TypeError) as error:
-            if forget_damaged:
+        except (FileNotFoundError, msgspec.DecodeError, ValueError) as error:
+            if forget_damaged and listing.exists():
                 _log.warning("The shard %s is missing or damaged (%s). Its cuts are computed again.", path, error)
                 listing.unlink(missing_ok=True)
-    return arrays
+        else:
+            yield path, arrays
+
+
+def _read_list(listing: Path, path: Path) -> dict[str, tuple[int, ...]]:
+    content = msgspec.json.decode(listing.read_bytes(), type=_ShardList)
+    check_format(content.format, listing)
+    if path.stat().st_size != content.bytes:
+        raise ValueError("its size has changed")
+    return msgspec.json.decode(content.arrays, type=dict[str, _Shape])

@@ -69,9 +69,9 @@ class Troubled(SnacExtractor):
         super().__init__(config)
         self.tally, self.trouble = tally, trouble
 
-    def _load(self):
+    def load_model(self):
         (self.tally / f"load-{os.getpid()}-{time.time_ns()}").touch()
-        return super()._load()
+        return super().load_model()
 
     def _encode(self, clips, stored):
         for number in itertools.count(1):

@@ -18,11 +18,11 @@ def encoded(monkeypatch, extractors):
     counts = dict.fromkeys(extractors, 0)
     for name, extractor in extractors.items():
 
-        def counting(clips, *rest, name=name, encode=extractor._model.encode):
+        def counting(clips, *rest, name=name, encode=extractor.model.encode):
             counts[name] += len(clips)
             return encode(clips, *rest)
 
-        monkeypatch.setattr(extractor._model, "encode", counting)
+        monkeypatch.setattr(extractor.model, "encode", counting)
     return counts
 
 

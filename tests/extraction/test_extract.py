@@ -158,7 +158,7 @@ def test_pairs_stay_whole_and_feed_both_samplers(cuts, extractors, tmp_path):
 
 
 def test_out_of_memory_halves_the_batch(cuts, extractors, tmp_path, clean, monkeypatch, caplog):
-    model = extractors["snac"]._model
+    model = extractors["snac"].model
 
     def small_device(clips, encode=model.encode):
         if sum(map(len, clips)) > 1.2 * 24000:
@@ -198,7 +198,7 @@ def test_wrong_calls(cuts, snac, tmp_path):
         (("cuts.jsonl.gz", {"snac": snac}), {}, "must be a CutSet"),
         (({"../up": cuts}, {"snac": snac}), {}, "part name"),
         ((cuts, {}), {}, "at least one field"),
-        ((cuts, {"fbank": Fbank()}), {}, "compute_and_store_features"),
+        ((cuts, {"fbank": Fbank}), {}, "not an extractor"),
         *[((cuts, {name: snac}), {}, "field name") for name in ("duration", "audio", "features", "a/b", "x_info")],
         ((cuts, {"snac": snac}), {"batch_duration": 0}, "above 0"),
         ((cuts, {"snac": snac}), {"num_jobs": 0}, "at least 1"),

@@ -103,10 +103,10 @@ def test_a_folder_that_cannot_be_written(cuts, extractors, clean, tmp_path, star
 
 
 def test_an_error_in_a_reader_thread_ends_the_run_and_names_the_cut(cuts, extractors, clean, tmp_path, monkeypatch):
-    def read_cut(cut, rates, read=reading.read_cut):
+    def read_cut(cut, rates, read=reading.read_cut, **observers):
         if cut.id == "clip3":
             raise MemoryError
-        return read(cut, rates)
+        return read(cut, rates, **observers)
 
     with monkeypatch.context() as patch, pytest.raises(DataError, match=r"clip3.*MemoryError"):
         patch.setattr(reading, "read_cut", read_cut)

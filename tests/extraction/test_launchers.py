@@ -13,7 +13,7 @@ from lhotse import CutSet
 
 from lhotse_ext import ConfigError, DataError, SnacExtractor, SnacExtractorConfig, extract
 from lhotse_ext.cli import main
-from lhotse_ext.extraction.ranks import share_of
+from lhotse_ext.extraction.ranks import owners
 from lhotse_ext.extraction.runners import LocalRunner
 from lhotse_ext.store.job import open_job
 from lhotse_samplers.ranks import Rank, find_rank
@@ -102,7 +102,7 @@ def test_a_worker_with_other_weights_is_refused(snac, snac_checkpoint, tmp_path)
 @pytest.mark.parametrize("count", [1, 20, 1000])
 def test_shares_are_even_and_cover_every_row_once(world_size, count):
     durations = np.sort(np.random.default_rng(count).lognormal(1.8, 0.7, count))
-    shares = np.array([share_of(Rank(rank, world_size), durations) for rank in range(world_size)])
+    shares = np.array([owners(durations, world_size) == rank for rank in range(world_size)])
     assert (shares.sum(axis=0) == 1).all()
     loads = shares @ durations
     assert loads.max() <= max(durations.max(), durations.sum() / world_size + np.median(durations))
@@ -135,12 +135,12 @@ def test_a_cluster_that_gives_up_a_task(cuts, extractors, tmp_path):
 
 
 def test_the_last_rank_says_so_if_a_file_changed_during_the_job(cuts, snac, tmp_path, monkeypatch):
-    def encode(clips, encode=snac._model.encode):
+    def encode(clips, encode=snac.model.encode):
         monkeypatch.undo()
         extract(cuts, {"snac": snac}, tmp_path / "out", rank=1, world_size=2)
         (tmp_path / "audio/clip0.wav").touch()
         return encode(clips)
 
-    monkeypatch.setattr(snac._model, "encode", encode)
+    monkeypatch.setattr(snac.model, "encode", encode)
     with pytest.raises(DataError, match="'clip0' changed during the extraction"):
         extract(cuts, {"snac": snac}, tmp_path / "out", rank=0, world_size=2)

@@ -78,11 +78,11 @@ def test_a_field_is_added_to_a_moved_folder_that_holds_its_audio(snac, whisper, 
 
 
 def test_a_field_that_another_command_adds_meanwhile_is_kept(cuts, snac, whisper, clean, tmp_path, monkeypatch):
-    def encode(clips, encode=snac._model.encode):
+    def encode(clips, encode=snac.model.encode):
         extract(cuts, {"whisper": whisper}, tmp_path / "out")
         return encode(clips)
 
-    monkeypatch.setattr(snac._model, "encode", encode)
+    monkeypatch.setattr(snac.model, "encode", encode)
     assert contents(extract(cuts, {"snac": snac}, tmp_path / "out")) == clean
 
 
