@@ -10,12 +10,12 @@ from lhotse_ext.corpora.aishell import find_aishell
 from lhotse_ext.corpora.names import SPLITS, fold_case, is_paperwork, is_visible, split_audio_suffix
 from lhotse_ext.corpora.sidecars import is_sidecar, walk_clips
 from lhotse_ext.errors import ConfigError, DataError
+from lhotse_ext.store.folder import MANIFEST_NAME, cut_manifests
 from lhotse_ext.store.manifests import SHARD, is_shar, manifest_kind
 from lhotse_ext.store.parts import SIDES, part_name
 
 _log = logging.getLogger(__name__)
 _TABLE = re.compile(r"(.+)\.(csv|tsv|psv|jsonl|ndjson|json|txt|list)(\.gz)?", re.IGNORECASE)
-_MANIFEST = re.compile(r"(?:(.*?)[_-])??(cuts|recordings|supervisions)(?:[_-](.+?))?\.jsonl?(?:\.gz)?")
 #: Tables that hold a whole corpus, whatever lies beside them.
 _MAIN_TABLES = ("metadata.csv", "metadata.jsonl", "metadata.tsv", "metadata.txt", "metadata.json")
 #: Common Voice's other lists, which overlap its splits or are not for training.
@@ -70,8 +70,8 @@ def _in_folder(folder: Path, depth: int) -> list[Source]:
         return find_sources(main)
     if is_shar(path.name for path in files):
         return [Source("shar", folder)]
-    if manifests := _manifests(files, "cuts") or _manifests(files, "recordings"):
-        return manifests
+    if manifests := [Source("cuts", path, part) for part, path in cut_manifests(folder).items()] or _recordings(files):
+        return _distinct(folder, manifests)
     if aishell := find_aishell(folder):
         return [Source("aishell", aishell)]
 
@@ -149,17 +149,13 @@ def _warn_of_unread(tables: list[Path], instead: str) -> None:
         )
 
 
-def _manifests(files: list[Path], kind: Literal["cuts", "recordings"]) -> list[Source]:
-    """Manifests named as Lhotse names them: ``[corpus_]cuts[_part].jsonl.gz``."""
-    sources = []
-    for path in files:
-        if (name := _MANIFEST.fullmatch(path.name)) and name[2] == kind:
-            if kind == "cuts" and path.name.startswith("cuts.json"):
-                return [Source(kind, path)]
-            if manifest_kind(path) == kind or (kind == "cuts" and not name[1] and path.suffix == ".gz"):
-                partner = _partner(path, kind, "supervisions") if kind == "recordings" else None
-                sources.append(Source(kind, path, "" if name[3] == "all" else name[3] or "", partner))
-    return _distinct(files[0].parent, sources) if sources else []
+def _recordings(files: list[Path]) -> list[Source]:
+    """Manifests named as Lhotse names them: ``[corpus_]recordings[_part].jsonl.gz``."""
+    return [
+        find_sources(path)[0]._replace(part="" if name["part"] in (None, "all") else name["part"])
+        for path in files
+        if (name := MANIFEST_NAME.fullmatch(path.name)) and name["kind"] == "recordings" == manifest_kind(path)
+    ]
 
 
 def _partner(path: Path, kind: str, other: str) -> Path | None:

@@ -59,7 +59,7 @@ def join_manifests(recordings: Path, supervisions: Path | None, options: CorpusO
 
 
 def _read_manifest(path: Path, kind: Any, encoding: str | None) -> tuple[Listing, list[Rejection]]:
-    lines = read_lines(path, encoding, max_line=MAX_MANIFEST_LINE_BYTES)
+    lines = list(read_lines(path, encoding, max_line=MAX_MANIFEST_LINE_BYTES))
     listing: Listing = {}
     rejected = []
     for number, value in json_values(path, lines, json.JSONDecoder()):

@@ -7,7 +7,7 @@ from lhotse_ext.corpora.names import fold, has_audio_suffix, meaning_of
 from lhotse_ext.corpora.options import CorpusOptions
 from lhotse_ext.corpora.tables.guessing import guess_labels, guess_text, is_prose
 from lhotse_ext.corpora.tables.records import AudioTest
-from lhotse_ext.corpora.tables.rows import Table
+from lhotse_ext.corpora.tables.rows import CorpusTable
 from lhotse_ext.errors import ConfigError, DataError
 from lhotse_ext.store.parts import SIDES
 
@@ -17,7 +17,7 @@ Roles = dict[str, list[int]]
 _log = logging.getLogger(__name__)
 
 
-def assign_roles(table: Table, options: CorpusOptions, exists: AudioTest) -> Roles:
+def assign_roles(table: CorpusTable, options: CorpusOptions, exists: AudioTest) -> Roles:
     """Give a table's columns their roles. It is a table of pairs if ``source_audio`` is among them.
 
     :raises DataError: if the audio or the text has no column, or could have several.
@@ -58,7 +58,7 @@ def _taken(roles: Roles) -> set[int]:
     return {column for columns in roles.values() for column in columns}
 
 
-def _look_up(table: Table, role: str, column: str | int | None) -> list[int]:
+def _look_up(table: CorpusTable, role: str, column: str | int | None) -> list[int]:
     """The column that the user named."""
     if column is None:
         return []
@@ -78,7 +78,7 @@ def _look_up(table: Table, role: str, column: str | int | None) -> list[int]:
     raise ConfigError(f"--column {role}={column}: {table.path} {problem}.")
 
 
-def _by_name(table: Table, given: Roles, files: list[int]) -> Roles:
+def _by_name(table: CorpusTable, given: Roles, files: list[int]) -> Roles:
     ranked: dict[str, list[tuple[int, int]]] = {}
     for column, name in enumerate(table.names or []):
         if (meaning := meaning_of(name)) and (column not in _taken(given) or meaning[0] == "id"):
@@ -98,11 +98,11 @@ def _by_name(table: Table, given: Roles, files: list[int]) -> Roles:
     return roles
 
 
-def _disagree(table: Table, columns: list[int]) -> bool:
+def _disagree(table: CorpusTable, columns: list[int]) -> bool:
     return len(columns) > 1 and any(len({row.cell(c) for c in columns} - {""}) > 1 for row in table.rows)
 
 
-def _find_audio(table: Table, roles: Roles, scores: dict[int, tuple[int, int]], files: list[int]) -> int:
+def _find_audio(table: CorpusTable, roles: Roles, scores: dict[int, tuple[int, int]], files: list[int]) -> int:
     """The column that names the audio. Ids may be file names too, as in LJSpeech."""
     ids = roles.get("id", [])
     free = [column for column in scores if column in ids or column not in _taken(roles)]
@@ -126,7 +126,7 @@ def _find_audio(table: Table, roles: Roles, scores: dict[int, tuple[int, int]], 
     )
 
 
-def _only_prose(table: Table, taken: set[int]) -> list[int]:
+def _only_prose(table: CorpusTable, taken: set[int]) -> list[int]:
     """The transcripts under a header that has no usual name for them."""
     prose = [column for column, cells in table.samples.items() if column not in taken and is_prose(cells)]
     if len(prose) != 1:
@@ -141,5 +141,5 @@ def _only_prose(table: Table, taken: set[int]) -> list[int]:
     return prose
 
 
-def _listing(table: Table) -> str:
+def _listing(table: CorpusTable) -> str:
     return ", ".join(map(table.label, range(table.width)))

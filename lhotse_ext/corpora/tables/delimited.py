@@ -10,7 +10,7 @@ from lhotse_ext.corpora.names import fold, has_audio_suffix, meaning_of
 from lhotse_ext.corpora.options import CorpusOptions
 from lhotse_ext.corpora.tables.guessing import resemblance
 from lhotse_ext.corpora.tables.records import AudioTest, Splitter
-from lhotse_ext.corpora.tables.rows import MAX_COLUMNS, Row, Table
+from lhotse_ext.corpora.tables.rows import MAX_COLUMNS, Row, CorpusTable
 from lhotse_ext.errors import DataError
 
 DELIMITERS = "\t|;,"  # A tie goes to the one that is rarest in prose.
@@ -20,7 +20,7 @@ MAX_TITLE_ROWS = 30
 _log = logging.getLogger(__name__)
 
 
-def parse_delimited(path: Path, lines: list[str], options: CorpusOptions, exists: AudioTest) -> Table:
+def parse_delimited(path: Path, lines: list[str], options: CorpusOptions, exists: AudioTest) -> CorpusTable:
     """Split a table into its header and rows.
 
     :param exists: says whether a cell names an audio file that is there, which settles most doubts.
@@ -49,7 +49,7 @@ def parse_delimited(path: Path, lines: list[str], options: CorpusOptions, exists
         raise DataError(f"{path} has {width:,} columns; the limit is {MAX_COLUMNS:,}. Check its line ends.")
     if ends_in_text:
         rows = [_rejoin(row, named, width, delimiter) for row in rows]
-    return Table(path, names, width, [_fit(row, width, delimiter) for row in rows])
+    return CorpusTable(path, names, width, [_fit(row, width, delimiter) for row in rows])
 
 
 def _infer_delimiter(path: Path, lines: list[str], options: CorpusOptions, exists: AudioTest) -> str:

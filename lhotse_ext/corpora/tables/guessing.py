@@ -7,7 +7,7 @@ from itertools import combinations, islice
 from statistics import fmean
 
 from lhotse_ext.corpora.names import has_audio_suffix
-from lhotse_ext.corpora.tables.rows import Table
+from lhotse_ext.corpora.tables.rows import CorpusTable
 from lhotse_ext.errors import DataError
 from lhotse_ext.text.transcripts import UNSPACED
 
@@ -16,7 +16,7 @@ _NUMBER = re.compile(r"[-+]?[\d.,:]+")
 _LANGUAGE = re.compile(r"[a-z]{2}([-_][A-Za-z]{2})?|[A-Z]{2}")
 
 
-def guess_text(table: Table, audio: int, taken: set[int]) -> list[int]:
+def guess_text(table: CorpusTable, audio: int, taken: set[int]) -> list[int]:
     """The transcript's column in a table without a header, then one to use where that is empty.
 
     :raises DataError: if no column, or more than one, could be the text.
@@ -63,7 +63,7 @@ def guess_text(table: Table, audio: int, taken: set[int]) -> list[int]:
     )
 
 
-def guess_labels(table: Table, audio: int, taken: set[int]) -> dict[str, list[int]]:
+def guess_labels(table: CorpusTable, audio: int, taken: set[int]) -> dict[str, list[int]]:
     """Find a speaker and a language among the columns that are not ``taken``."""
     labels = {
         column: cells
@@ -101,7 +101,7 @@ def is_prose(cells: list[str]) -> bool:
     return 2 * sum(map(_is_phrase, cells)) >= len(cells) > 0
 
 
-def _are_versions(table: Table, first: int, second: int) -> bool:
+def _are_versions(table: CorpusTable, first: int, second: int) -> bool:
     """Whether two columns hold the same texts, give or take spelled-out numbers and punctuation."""
     pairs = ((row.cell(first), row.cell(second)) for row in table.sound_rows)
     filled = list(islice(filter(all, pairs), 50))

@@ -8,7 +8,7 @@ from typing import Any
 
 from lhotse_ext.corpora.lines import tidy
 from lhotse_ext.corpora.names import fold, meaning_of
-from lhotse_ext.corpora.tables.rows import MAX_COLUMNS, Row, Table
+from lhotse_ext.corpora.tables.rows import MAX_COLUMNS, Row, CorpusTable
 from lhotse_ext.errors import DataError
 
 _COMMENT = ("//", "#")
@@ -57,7 +57,7 @@ def _explain(error: Exception) -> str:
     return "nested too deeply" if isinstance(error, RecursionError) else str(error)
 
 
-def parse_json(path: Path, lines: list[str]) -> Table:
+def parse_json(path: Path, lines: list[str]) -> CorpusTable:
     """Make a table of objects. A nested key becomes ``audio.path``, and numbers stay as typed."""
     decoder = json.JSONDecoder(parse_int=str, parse_float=str, strict=False, object_pairs_hook=_flatten)
     columns: dict[str, int] = {}  # By each spelling of a key.
@@ -77,7 +77,7 @@ def parse_json(path: Path, lines: list[str]) -> Table:
         if len(names) > MAX_COLUMNS:
             raise DataError(f"{path}, line {number}: over {MAX_COLUMNS:,} keys. Write one object for each clip.")
         rows.append(_row(number, value, columns, len(names)))
-    return Table(path, names, len(names), [_padded(row, len(names)) for row in rows])
+    return CorpusTable(path, names, len(names), [_padded(row, len(names)) for row in rows])
 
 
 def _flatten(pairs: list[tuple[str, Any]]) -> dict[str, Any]:

@@ -14,11 +14,12 @@ from lhotse_ext.corpora.options import CorpusOptions
 from lhotse_ext.corpora.tables.columns import Roles, assign_roles
 from lhotse_ext.corpora.tables.delimited import parse_delimited
 from lhotse_ext.corpora.tables.jsonrows import is_json, parse_json
-from lhotse_ext.corpora.tables.rows import Row, Table
+from lhotse_ext.corpora.tables.rows import Row, CorpusTable
 from lhotse_ext.errors import DataError, Rejection
 from lhotse_ext.store.parts import SIDES
 
 _log = logging.getLogger(__name__)
+_CODE_FENCE = re.compile(r"```\w*\s*")  # Left by pasting from Markdown.
 _SECONDS = re.compile(r"(?:(?:(\d{1,4}):)?(\d{1,4}):)?((?:\d{1,9}[.,]?|[.,]\d)\d*(?:[eE][-+]?\d{1,2})?)")
 
 
@@ -27,8 +28,7 @@ def read_table(path: Path, options: CorpusOptions, split: str = "") -> list[Entr
 
     :param split: the part that the file's name or folder puts it in, if any.
     """
-    lines = read_lines(path, options.encoding)
-    lines = ["" if re.fullmatch(r"```\w*\s*", line) else line for line in lines]  # Pasted from Markdown.
+    lines = ["" if _CODE_FENCE.fullmatch(line) else line for line in read_lines(path, options.encoding)]
     if not any(map(str.strip, lines)):
         return []
     finder = AudioFinder(path.parent, options.audio_dir)
@@ -57,7 +57,7 @@ def _warn_of_respelled_speakers(entries: list[Entry | Rejection]) -> None:
 class _RowReader:
     """Reads the rows of one table, once its columns have their roles."""
 
-    def __init__(self, table: Table, roles: Roles, finder: AudioFinder, split: str) -> None:
+    def __init__(self, table: CorpusTable, roles: Roles, finder: AudioFinder, split: str) -> None:
         self._table, self._finder, self._split = table, finder, split
         self._roles = {role: columns for role, columns in roles.items() if columns}
         self._prefixes = {side: f"{side}_" for side in SIDES} if "source_audio" in roles else {"": ""}

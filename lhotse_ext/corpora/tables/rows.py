@@ -24,7 +24,7 @@ class Row(NamedTuple):
 
 
 @dataclass
-class Table:
+class CorpusTable:
     """The data rows of a file, without its titles, header and blank lines."""
 
     path: Path
