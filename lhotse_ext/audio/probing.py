@@ -1,36 +1,47 @@
 """Reading the headers of many audio files at once."""
 
+import time
 from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
-
-from tqdm import tqdm
+from statistics import median
 
 from lhotse_ext.audio.files import Header, read_header
 from lhotse_ext.errors import DataError
 
 _THREADS = 8  # They wait for the disk or the network, so more than the cores is right.
-_FILES_PER_TASK = 128
+_FILES_PER_TASK = 16
+_TIMED_FILES = 9
+#: Below this time for a file, threads lose more by taking turns in the interpreter than they gain.
+_SLOW_SECONDS = 0.0003
 
 
 def read_headers(paths: Iterable[str]) -> dict[str, Header | str]:
-    """Each file's header, or else a sentence on why it is unusable."""
+    """Each file's header, or else a sentence on why it is unusable. Slow storage is read on several threads."""
     unique = list(dict.fromkeys(paths))
-    tasks = [unique[i : i + _FILES_PER_TASK] for i in range(0, len(unique), _FILES_PER_TASK)]
     headers: dict[str, Header | str] = {}
-    progress = tqdm(total=len(unique), desc="Reading audio headers", unit="file", delay=2, disable=None)
+    times = []
+    for path in unique[:_TIMED_FILES]:
+        began = time.perf_counter()
+        headers |= _read_each([path])
+        times.append(time.perf_counter() - began)
+    rest = unique[_TIMED_FILES:]
+    if not rest or median(times) < _SLOW_SECONDS:
+        return headers | _read_each(rest)
+    tasks = [rest[first : first + _FILES_PER_TASK] for first in range(0, len(rest), _FILES_PER_TASK)]
     pool = ThreadPoolExecutor(_THREADS)
     try:
-        for found in pool.map(lambda task: {path: _header_or_fault(path) for path in task}, tasks):
+        for found in pool.map(_read_each, tasks):
             headers |= found
-            progress.update(len(found))
     finally:
         pool.shutdown(cancel_futures=True)
-        progress.close()
     return headers
 
 
-def _header_or_fault(path: str) -> Header | str:
-    try:
-        return read_header(path)
-    except DataError as error:
-        return str(error)
+def _read_each(paths: list[str]) -> dict[str, Header | str]:
+    headers: dict[str, Header | str] = {}
+    for path in paths:
+        try:
+            headers[path] = read_header(path)
+        except DataError as error:
+            headers[path] = str(error)
+    return headers

@@ -1,5 +1,6 @@
 """What every command that reads a corpus shares: its options, and the report of rejected rows."""
 
+import dataclasses
 import functools
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -9,6 +10,9 @@ import click
 
 from lhotse_ext.corpora import CorpusOptions
 from lhotse_ext.errors import Rejection, describe_rejections
+
+#: The type of an argument that names a corpus. It need not exist as a path, since it may be on the hub.
+CORPUS = click.Path(path_type=Path)
 
 _DELIMITER_NAMES = {"tab": "\t", "\\t": "\t", "pipe": "|", "comma": ",", "semicolon": ";"}
 
@@ -51,10 +55,12 @@ def corpus_options(command: Callable[..., Any]) -> Callable[..., Any]:
     @click.option("--delimiter", metavar="CHAR", callback=_parse_delimiter, help="The field separator, or 'tab'.")
     @click.option("--header/--no-header", default=None, help="Whether the table has a row of column names.")
     @click.option("--quoting/--no-quoting", default=None, help="Whether double quotes enclose fields, as in CSV.")
+    @click.option("--split-by-folder", is_flag=True, help="Make a part for each folder of audio, such as data/train.")
+    @click.option("--run-commands", is_flag=True, help="Run the shell commands in a Kaldi folder's wav.scp.")
+    @click.option("--subset", metavar="NAME", help="The config of a Hugging Face dataset that has several.")
     @functools.wraps(command)
     def with_options(*args: Any, **kwargs: Any) -> Any:
-        names = ("columns", "audio_dir", "encoding", "delimiter", "header", "quoting")
-        options = CorpusOptions(**{name: kwargs.pop(name) for name in names})
+        options = CorpusOptions(**{field.name: kwargs.pop(field.name) for field in dataclasses.fields(CorpusOptions)})
         return command(*args, options=options, **kwargs)
 
     return with_options

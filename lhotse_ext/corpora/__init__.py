@@ -1,9 +1,8 @@
-"""Corpora as people keep them, read into CutSets.
+"""Corpora as people keep and publish them, read into cuts.
 
-``reading`` picks a reader. ``layout`` finds a folder's files. Lhotse's own go through ``manifests`` or
-``recordings``, and audio with text files beside it through ``sidecars``. A table passes through ``lines``,
-then ``delimited`` or ``jsonrows``, then ``columns`` and ``tables``. Tables and sidecars both end in
-``entries``, which makes the cuts.
+``finding`` picks a reader for each part from the list in ``layouts``. A reader streams ``entries``, which say where
+each clip is and what is said there. ``building`` checks them against the audio and makes the cuts, as JSON rows.
+``preparing`` writes those rows to manifests, and ``reading`` gives them as CutSets.
 """
 
 from lhotse_ext.corpora.corpus import Corpus

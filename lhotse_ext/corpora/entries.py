@@ -1,27 +1,23 @@
-"""From what a table or a folder says about each clip to cuts, checked against the audio files."""
+"""What readers say about each row of a corpus, and the cut that it stands for."""
 
-import logging
-from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import Any
 
-from lhotse import AudioSource, CutSet, MonoCut, MultiCut, Recording, SupervisionSegment
-from lhotse.cut import Cut
-
-from lhotse_ext.audio.probing import Header, read_headers
-from lhotse_ext.corpora.corpus import Corpus
-from lhotse_ext.errors import DataError, Rejection
-from lhotse_ext.store.parts import part_name
+from lhotse_ext.audio.files import Header
+from lhotse_ext.errors import DataError
 
 #: Seconds by which a segment may pass its file's end, because times are rounded.
 END_TOLERANCE = 0.05
 
-_log = logging.getLogger(__name__)
+#: A cut as a line of a manifest holds it. Building a ``Cut`` and dumping it would take ten times as long.
+CutRow = dict[str, Any]
 
 
 @dataclass(slots=True)
 class Clip:
     """An audio file, or a stretch of it, and what is said there."""
 
+    #: The file's absolute path. A clip that has no audio has an empty path, and must have a duration.
     path: str
     file_id: str
     text: str | None = None
@@ -33,6 +29,12 @@ class Clip:
     duration: float | None = None
     #: What a table without start times gives as the whole file's duration.
     listed_duration: float | None = None
+    #: The audio's header, if the reader knows it. Otherwise it is read from ``path``.
+    header: Header | None = None
+    #: How Lhotse is to open ``path``: as a ``file``, a ``url`` or a ``command``.
+    source_type: str = "file"
+    #: JSON values for ``cut.custom``.
+    custom: dict[str, Any] = field(default_factory=dict)
 
 
 @dataclass(slots=True)
@@ -42,90 +44,68 @@ class Entry:
     id: str
     #: The file and line to name in a rejection.
     place: str
-    #: By side: ``source`` and ``target``, or only ``""``.
+    #: The clips by side: ``source`` and ``target``, or only ``""``.
     clips: dict[str, Clip]
     split: str = ""
+    #: Why the row is rejected, with the remedy. Unlike a bare rejection, it accounts for the clips' audio files.
+    problem: str | None = None
 
 
-def build_corpus(entries: Sequence[Entry | Rejection]) -> Corpus:
-    """Read the audio headers and make the cuts, keeping the order of the entries."""
-    sound = [entry for entry in entries if isinstance(entry, Entry)]
-    headers = read_headers(clip.path for entry in sound for clip in entry.clips.values())
-    parts: dict[str, list[Cut]] = {}
-    places: dict[tuple[str, str], str] = {}
-    rejected = []
-    for entry in entries:
-        if isinstance(entry, Rejection):
-            rejected.append(entry)
-            continue
-        try:
-            if earlier := places.get((entry.split, entry.id)):
-                raise DataError(f"the id is already used at {earlier}. Remove one, or give each its own id.")
-            cuts = {side: _make_cut(entry.id, clip, headers[clip.path]) for side, clip in entry.clips.items()}
-        except DataError as error:
-            rejected.append(Rejection(entry.id, f"{entry.place}: {error}", entry.split or None))
-            continue
-        places[entry.split, entry.id] = entry.place
-        for side, cut in cuts.items():
-            parts.setdefault(part_name(entry.split, side), []).append(cut)
-    _warn_of_durations(sound, headers)
-    return Corpus({name: CutSet(cuts) for name, cuts in parts.items()}, rejected)
+@dataclass(slots=True)
+class ReadyCut:
+    """A row that Lhotse's own manifests describe, and that is passed on as it is."""
+
+    row: CutRow
+    #: The file and line to name in a rejection.
+    place: str
+    #: The audio files that must be sound.
+    files: list[str]
 
 
-def fit_segment(start: float, duration: float | None, recording: Recording) -> float:
-    """The duration of a segment, without the rounding that takes it past the recording's end.
+def cut_row(cut_id: str, clip: Clip, header: Header | None) -> CutRow:
+    """The cut for a clip, with one supervision. ``header`` is None if the clip has no audio.
 
-    :raises DataError: if the segment is empty or lies outside the recording.
+    :raises DataError: if the clip is empty or lies outside its audio.
     """
-    rest = round(recording.duration - start, 9) if start else recording.duration
+    channels = list(range(header.num_channels)) if header else [0]
+    channel, kind = (0, "MonoCut") if len(channels) == 1 else (channels, "MultiCut")
+    duration = clip.duration
+    if header:
+        seconds = header.num_samples / header.sampling_rate
+        duration = fit_segment(clip.start, clip.duration, seconds, header.sampling_rate)
+    supervision = {"id": cut_id, "recording_id": clip.file_id, "start": 0.0, "duration": duration, "channel": channel}
+    labels = ("text", clip.text), ("language", clip.language), ("speaker", clip.speaker), ("gender", clip.gender)
+    for name, label in labels:
+        if label is not None:
+            supervision[name] = label
+    row = {"id": cut_id, "start": clip.start, "duration": duration, "channel": channel, "supervisions": [supervision]}
+    if header:
+        row["recording"] = {
+            "id": clip.file_id,
+            "sources": [{"type": clip.source_type, "channels": channels, "source": clip.path}],
+            "sampling_rate": header.sampling_rate,
+            "num_samples": header.num_samples,
+            "duration": seconds,
+            "channel_ids": channels,
+        }
+    if clip.custom:
+        row["custom"] = clip.custom
+    row["type"] = kind
+    return row
+
+
+def fit_segment(start: float, duration: float | None, audio_seconds: float, sampling_rate: int) -> float:
+    """The duration of a segment, without the rounding that takes it past the end of its audio.
+
+    :raises DataError: if the segment is empty or lies outside the audio.
+    """
+    rest = round(audio_seconds - start, 9) if start else audio_seconds
     duration = rest if duration is None else duration
-    if not (0 <= start < recording.duration and duration <= rest + END_TOLERANCE):
+    if not (0 <= start < audio_seconds and duration <= rest + END_TOLERANCE):
         raise DataError(
             f"the segment from {start:g} to {start + max(duration, 0):g} s is not inside its "
-            f"{recording.duration:g} s of audio. Give the times in seconds."
+            f"{audio_seconds:g} s of audio. Give the times in seconds."
         )
-    if min(duration, rest) * recording.sampling_rate < 1:
+    if min(duration, rest) * sampling_rate < 1:
         raise DataError(f"the segment at {start:g} s lasts {duration:g} s. Make it end after it starts.")
     return min(duration, rest)
-
-
-def _warn_of_durations(entries: list[Entry], headers: dict[str, Header | str]) -> None:
-    """Point out the first clip that is far from its listed duration: the row may mean only a part of it."""
-    for entry in entries:
-        for clip in entry.clips.values():
-            header = headers[clip.path]
-            if clip.listed_duration is not None and isinstance(header, Header):
-                actual = header.num_samples / header.sampling_rate
-                if abs(actual - clip.listed_duration) > 0.5:
-                    _log.warning(
-                        f"{entry.place}: the duration is {clip.listed_duration:g}, but the file lasts "
-                        f"{actual:g} s. Whole files are used; to use parts, add an offset column."
-                    )
-                    return
-
-
-def _make_cut(cut_id: str, clip: Clip, header: Header | str) -> Cut:
-    if isinstance(header, str):
-        raise DataError(header)
-    channels = list(range(header.num_channels))
-    recording = Recording(
-        id=clip.file_id,
-        sources=[AudioSource(type="file", channels=channels, source=clip.path)],
-        sampling_rate=header.sampling_rate,
-        num_samples=header.num_samples,
-        duration=header.num_samples / header.sampling_rate,
-    )
-    duration = fit_segment(clip.start, clip.duration, recording)
-    kind, channel = (MonoCut, 0) if len(channels) == 1 else (MultiCut, channels)
-    supervision = SupervisionSegment(
-        id=cut_id,
-        recording_id=recording.id,
-        start=0.0,
-        duration=duration,
-        channel=channel,
-        text=clip.text,
-        speaker=clip.speaker,
-        language=clip.language,
-        gender=clip.gender,
-    )
-    return kind(cut_id, clip.start, duration, channel, supervisions=[supervision], recording=recording)

@@ -1,25 +1,41 @@
 """Ids from file names. Stored arrays are found by id, so these rules never change."""
 
-from collections import Counter
 from collections.abc import Iterable
+from functools import lru_cache
 from pathlib import Path
 
+from lhotse_ext.corpora.compact import CompactMap
 from lhotse_ext.corpora.locating import as_posix, is_absolute
 from lhotse_ext.corpora.names import AUDIO_FOLDERS, split_audio_suffix
 
 
-def file_ids(references: Iterable[str], root: Path) -> dict[str, str]:
-    """The id for each audio path as it is written in a corpus at ``root``.
+class FileIds:
+    """The ids of the audio files of a corpus.
 
-    It is the path from ``root`` without its suffix and without folders such as ``wavs``; for a file outside
-    ``root``, the bare name. Files that would share an id keep their whole paths instead.
+    An id is the path from ``root`` without its suffix and without folders such as ``wavs``; for a file outside
+    ``root``, it is the bare name. Files that would share an id keep their whole paths instead.
+
+    :param references: every audio path, as it is written in the corpus.
     """
-    prefix = root.as_posix().rstrip("/") + "/"
-    paths = {reference: as_posix(reference).removeprefix(prefix) for reference in references}
-    short = {path: _shorten(path) for path in paths.values()}
-    # A name without a suffix is an id already, and may be the same file as a path with one.
-    uses = Counter(name for path, name in short.items() if split_audio_suffix(path)[1] or "/" in path)
-    return {reference: short[path] if uses[short[path]] < 2 else path.lstrip("/") for reference, path in paths.items()}
+
+    def __init__(self, references: Iterable[str], root: Path) -> None:
+        self._prefix = root.as_posix().rstrip("/") + "/"
+        self._shared = CompactMap()
+        owners = CompactMap()
+        for path in map(self._relative, references):
+            # A name without a suffix is an id already, and may be the same file as a path with one.
+            if "/" in path or split_audio_suffix(path)[1]:
+                short, owner = _shorten(path), str(hash(path))
+                if owners.claim(short, owner) not in (None, owner):
+                    self._shared.claim(short)
+
+    def __getitem__(self, reference: str) -> str:
+        path = self._relative(reference)
+        short = _shorten(path)
+        return path.lstrip("/") if self._shared and short in self._shared else short
+
+    def _relative(self, reference: str) -> str:
+        return as_posix(reference).removeprefix(self._prefix)
 
 
 def segment_id(file_id: str, start: float | None) -> str:
@@ -33,8 +49,13 @@ def pair_id(source_id: str, target_id: str) -> str:
 
 
 def _shorten(path: str) -> str:
-    *folders, name = path.split("/")
-    if is_absolute(path) or ".." in folders:
-        folders = []
-    kept = [folder for folder in folders if folder.lower() not in AUDIO_FOLDERS]
-    return "/".join([*kept, split_audio_suffix(name)[0]])
+    folder, slash, name = path.rpartition("/")
+    return _shorten_folder(folder + slash) + split_audio_suffix(name)[0]
+
+
+@lru_cache(1024)
+def _shorten_folder(folder: str) -> str:
+    names = folder.split("/")[:-1]
+    if is_absolute(folder) or ".." in names:
+        return ""
+    return "".join(f"{name}/" for name in names if name.lower() not in AUDIO_FOLDERS)

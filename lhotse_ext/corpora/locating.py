@@ -3,9 +3,11 @@
 import os
 import posixpath
 import re
+from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
 
+from lhotse_ext.corpora.compact import CompactMap
 from lhotse_ext.corpora.names import AUDIO_FOLDERS, AUDIO_SUFFIXES, fold_case, split_audio_suffix
 
 
@@ -39,7 +41,7 @@ class AudioFinder:
     def __init__(self, folder: Path, audio_dir: str | Path | None = None) -> None:
         self.root = Path(audio_dir or folder).resolve()
         self._chosen = audio_dir is not None
-        self._listings: dict[str, dict[str, list[str]]] = {}
+        self._listings: dict[str, CompactMap] = {}
         self._folders: dict[tuple[str, str], str | None] = {}
         self._routes: dict[str, list[str]] = {}  # The real folders that each written one may mean.
         inner = [self._folder(str(self.root), name) for name in AUDIO_FOLDERS]
@@ -57,7 +59,7 @@ class AudioFinder:
         for place in self._routes[folder]:
             if file := self._file(place, name):
                 return file
-        nested = [] if folder else self._nested.get(fold_case(split_audio_suffix(name)[0]), [])
+        nested = [] if folder else self._holders(name)
         return self._file(nested[0], name) if len(nested) == 1 else None
 
     def find_as_written(self, reference: str) -> str | None:
@@ -72,7 +74,7 @@ class AudioFinder:
     def explain_missing(self, reference: str) -> str:
         """Say where a file was looked for, and what to do."""
         folder, name = posixpath.split(as_posix(reference))
-        if not folder and len(nested := self._nested.get(fold_case(split_audio_suffix(name)[0]), [])) > 1:
+        if not folder and len(nested := self._holders(name)) > 1:
             return f"{name!r} is in both {nested[0]} and {nested[1]}. Give its folder in the table."
         suffix = "" if split_audio_suffix(name)[1] else ".{wav,flac,mp3,ogg,opus}"
         tried = dict.fromkeys(f"{Path(base, relative, name)}{suffix}" for base, relative in self._places(folder))
@@ -95,20 +97,25 @@ class AudioFinder:
         if not places or self._chosen or not self._folder(*places[0]):
             # A path from another machine: its last folders may still lead from here to the file.
             names = folder.split("/")[1:]
-            tails = [(str(self.root), "/".join(names[i:])) for i in range(len(names) + self._chosen)]
-            places = tails + places if self._chosen else places + tails
+            tails = [(str(self.root), "/".join(names[i:])) for i in range(len(names))]
+            places = [*tails, (str(self.root), ""), *places] if self._chosen else places + tails
         return places
 
     def _folder(self, base: str, relative: str) -> str | None:
+        """The real path of the folder ``relative`` in ``base``, or None if there is none."""
         if (base, relative) not in self._folders:
-            path: Path | None = Path(base, relative)
-            if not os.path.isdir(Path(base, relative)):  # noqa: PTH112 (this one never raises)
-                parent, name = posixpath.split(relative)
-                above = self._folder(base, parent) if name and relative.count("/") < 100 else None
-                match = above and _match(name, self._namesakes(above, name))
-                path = Path(above, match) if above and match and Path(above, match).is_dir() else None
-            self._folders[base, relative] = str(path.resolve()) if path else None
+            path = Path(base, relative)
+            found = path if os.path.isdir(path) else self._respelled(base, relative)  # noqa: PTH112 (it never raises)
+            self._folders[base, relative] = str(found.resolve()) if found else None
         return self._folders[base, relative]
+
+    def _respelled(self, base: str, relative: str) -> Path | None:
+        """The folder whose path differs from ``relative`` only in letter case."""
+        parent, name = posixpath.split(relative)
+        if not name or relative.count("/") >= 100 or not (above := self._folder(base, parent)):
+            return None
+        match = _match(name, self._namesakes(above, name))
+        return Path(above, match) if match and Path(above, match).is_dir() else None
 
     def _file(self, folder: str, name: str) -> str | None:
         stem, suffix = split_audio_suffix(name)
@@ -119,20 +126,30 @@ class AudioFinder:
         return None
 
     def _namesakes(self, folder: str, stem: str) -> list[str]:
-        """The entries of ``folder`` that are ``stem`` in any letter case, with or without an audio suffix."""
+        """The folders and audio files in ``folder`` that are called ``stem``, in any letter case."""
         if folder not in self._listings:
-            listing = self._listings[folder] = {}
-            _, folders, files = next(os.walk(folder), ("", [], []))  # Empty if it cannot be listed.
-            for entry in folders + files:
-                listing.setdefault(fold_case(split_audio_suffix(entry)[0]), []).append(entry)
-        return self._listings[folder].get(fold_case(stem), [])
+            listing = self._listings[folder] = CompactMap()
+            with suppress(OSError), os.scandir(folder) as entries:  # What cannot be listed is reported as missing.
+                for entry in entries:
+                    name, suffix = split_audio_suffix(entry.name)
+                    if suffix or entry.is_symlink() or entry.is_dir():
+                        listing.add(fold_case(name), entry.name)
+        return self._listings[folder].values(fold_case(stem))
+
+    def _holders(self, name: str) -> list[str]:
+        """The folders below the audio folders that hold a file of this name, for tables that give bare names."""
+        folders, by_stem = self._nested
+        return [folders[int(number)] for number in by_stem.values(fold_case(split_audio_suffix(name)[0]))]
 
     @cached_property
-    def _nested(self) -> dict[str, list[str]]:
-        """The folders below the audio folders that hold each stem, for tables that give bare names."""
-        nested: dict[str, list[str]] = {}
+    def _nested(self) -> tuple[list[str], CompactMap]:
+        """Those folders, and for each stem the numbers of the first two that hold it."""
+        folders: list[str] = []
+        by_stem = CompactMap()
         for home in self._homes[:1] if self._chosen else self._homes[1:]:
             for folder, _, files in os.walk(home):
                 for stem in {fold_case(stem) for stem, suffix in map(split_audio_suffix, files) if suffix}:
-                    nested.setdefault(stem, []).append(folder)
-        return nested
+                    if len(by_stem.values(stem)) < 2:
+                        by_stem.add(stem, str(len(folders)))
+                folders.append(folder)
+        return folders, by_stem

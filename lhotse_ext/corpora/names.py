@@ -2,7 +2,9 @@
 
 import re
 import unicodedata
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from functools import lru_cache
+from pathlib import Path
 
 from lhotse_ext.store.parts import SIDES
 
@@ -91,15 +93,27 @@ def is_paperwork(name: str) -> bool:
     return bool(re.match(rf"({stems})\.", name.lower()))
 
 
+@lru_cache(4096)
 def meaning_of(column: str) -> tuple[str, int] | None:
     """The role that a column's name stands for, and its rank among that role's names (lower wins)."""
     return _MEANINGS.get(fold(column))
 
 
+def split_named(name: str) -> str:
+    """The split that a name such as ``dev.tsv`` or ``train-clean-100`` belongs to; empty if there is none."""
+    return next((SPLITS[word] for word in re.findall(r"[^\W_]+", name.lower()) if word in SPLITS), "")
+
+
+def list_names(paths: Sequence[Path]) -> str:
+    """The names of a few of ``paths``, for a message."""
+    names = ", ".join(path.name for path in paths[:8])
+    return f"{names} and {len(paths) - 8} more" if len(paths) > 8 else names
+
+
 def split_audio_suffix(name: str) -> tuple[str, str]:
     """Split ``a.1.WAV`` into ``a.1`` and ``.WAV``. The suffix is empty if it is not one of audio."""
     stem, dot, suffix = name.rpartition(".")
-    return (stem, dot + suffix) if stem and f".{suffix.lower()}" in AUDIO_SUFFIXES else (name, "")
+    return (stem, dot + suffix) if stem and dot + suffix.lower() in AUDIO_SUFFIXES else (name, "")
 
 
 def has_audio_suffix(name: str) -> bool:

@@ -22,6 +22,9 @@ class CorpusOptions:
     :param delimiter: the character between a table's fields.
     :param header: whether the table has a row of column names.
     :param quoting: whether double quotes enclose fields, as in CSV, or are ordinary text, as in LJSpeech.
+    :param split_by_folder: make a part for each folder of audio, such as ``data/train`` and ``data/test``.
+    :param run_commands: run the shell commands in a Kaldi folder's ``wav.scp``, now and whenever a cut is loaded.
+    :param subset: the config of a Hugging Face dataset that has several.
     """
 
     columns: Mapping[str, str | int | None] = field(default_factory=dict)
@@ -30,6 +33,9 @@ class CorpusOptions:
     delimiter: str | None = None
     header: bool | None = None
     quoting: bool | None = None
+    split_by_folder: bool = False
+    run_commands: bool = False
+    subset: str | None = None
 
     def __post_init__(self) -> None:
         check_keys(self.columns, ROLES, "--column")

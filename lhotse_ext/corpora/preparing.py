@@ -1,15 +1,30 @@
 """``prepare``: a corpus becomes cut manifests on disk."""
 
+import gzip
+import io
+import json
+import tempfile
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from functools import cached_property
+from itertools import chain
 from pathlib import Path
 
+from lhotse import CutSet
+
 from lhotse_ext.corpora.corpus import Corpus
-from lhotse_ext.corpora.layout import Source, find_sources
+from lhotse_ext.corpora.entries import CutRow
+from lhotse_ext.corpora.layouts.lhotse_cuts import SharFolder
 from lhotse_ext.corpora.options import CorpusOptions
-from lhotse_ext.corpora.reading import read_sources
-from lhotse_ext.errors import ConfigError
-from lhotse_ext.files import user_path, write_jsonl, writing_in
-from lhotse_ext.store.folder import manifest_path, refuse_other_manifests
-from lhotse_ext.store.manifests import checked_cuts
+from lhotse_ext.corpora.reading import CorpusScan
+from lhotse_ext.corpora.summary import PartSummary
+from lhotse_ext.errors import ConfigError, DataError, Rejection
+from lhotse_ext.files import user_path, writing_in, writing_jsonl
+from lhotse_ext.store.folder import manifest_path, refuse_other_manifests, write_rejections
+from lhotse_ext.store.manifests import checked_cuts, open_cuts
+
+#: The manifests of all parts are open at once.
+MAX_PARTS = 200
 
 
 def prepare(corpus: str | Path, output_dir: str | Path, *, options: CorpusOptions | None = None) -> Corpus:
@@ -23,33 +38,89 @@ def prepare(corpus: str | Path, output_dir: str | Path, *, options: CorpusOption
         >>> corpus = prepare("LJSpeech-1.1", "data/ljspeech")
         >>> cuts = corpus.parts[""]
 
-    :param corpus: a corpus folder, a table or a Lhotse manifest.
+    :param corpus: a corpus folder, a table, a Lhotse manifest or ``hf://datasets/OWNER/NAME``.
     :param output_dir: where to write; created if needed.
     :param options: overrides for what is otherwise inferred.
-    :return: the cuts by part, and the rejections.
+    :return: the cuts by part, and the rejections. The cuts are built in memory when ``parts`` is first used; to
+        stream them instead, call ``read_corpus(output_dir)``.
     :raises DataError: if the corpus is ambiguous, none of it is usable, or writing fails.
     :raises ConfigError: if a path or an option is wrong.
     """
-    path, output_dir = user_path(corpus), user_path(output_dir)
-    sources = find_sources(path)
-    _check_call(sources, output_dir)
-    result = read_sources(path, sources, options or CorpusOptions())
-    refuse_other_manifests(output_dir, result.parts)
+    output_dir = user_path(output_dir)
+    scan = CorpusScan(corpus, options, output_dir)
+    parts = write_corpus(scan, output_dir)
+    if scan.stored:
+        return Corpus({part: open_cuts(summary.manifest) for part, summary in parts.items()}, scan.rejected)
+    return _CompressedCorpus({part: summary.manifest.read_bytes() for part, summary in parts.items()}, scan.rejected)
+
+
+def write_corpus(scan: CorpusScan, output_dir: Path) -> dict[str, PartSummary]:
+    """Write the manifests and the list of rejections, and say what each part holds."""
+    _check_call(scan, output_dir)
+    stored = ((reader.part, cut.to_dict()) for reader in scan.stored for cut in checked_cuts(reader.open()))
+    parts = _write_parts(chain(scan.rows(), stored), output_dir)
     with writing_in(output_dir):
-        for part, cuts in result.parts.items():
-            write_jsonl(manifest_path(output_dir, part), (cut.to_dict() for cut in checked_cuts(cuts)))
-        write_jsonl(output_dir / "rejected.jsonl", (each.to_dict() for each in result.rejected))
-    return result
+        write_rejections(output_dir, scan.rejected)
+    return parts
 
 
-def _check_call(sources: list[Source], output_dir: Path) -> None:
+@contextmanager
+def staged_corpus(corpus: str | Path, options: CorpusOptions | None, output_dir: Path) -> Iterator[Corpus]:
+    """A corpus of any size as lazy CutSets, over manifests that last as long as the block.
+
+    :param output_dir: where audio is copied if it cannot be read in place.
+    """
+    scan = CorpusScan(corpus, options, user_path(output_dir))
+    with tempfile.TemporaryDirectory(prefix="lhotse-ext-") as folder:
+        written = _write_parts(scan.rows(), Path(folder))
+        parts = {part: open_cuts(summary.manifest) for part, summary in written.items()}
+        yield Corpus(parts | {reader.part: reader.open() for reader in scan.stored}, scan.rejected)
+
+
+def _write_parts(rows: Iterable[tuple[str, CutRow]], folder: Path) -> dict[str, PartSummary]:
+    """The folder is created at the first row, and no manifest is replaced before the last."""
+    parts: dict[str, PartSummary] = {}
+    writers: dict[str, Callable[[CutRow], object]] = {}
+    with ExitStack() as files:
+        for part, row in rows:
+            if part not in parts:
+                if not parts:
+                    files.enter_context(writing_in(folder))
+                if len(parts) == MAX_PARTS:
+                    raise DataError(
+                        f"The corpus has more than {MAX_PARTS} parts: {', '.join(list(parts)[:3])} and so on. "
+                        "If these are not its splits, pass --column split= or leave out --split-by-folder."
+                    )
+                parts[part] = PartSummary(manifest_path(folder, part))
+                writers[part] = files.enter_context(writing_jsonl(parts[part].manifest))
+            writers[part](row)
+            parts[part].add(row)
+        refuse_other_manifests(folder, parts)
+    return parts
+
+
+def _check_call(scan: CorpusScan, output_dir: Path) -> None:
     if output_dir.exists() and not output_dir.is_dir():
         raise ConfigError(f"{output_dir} is a file. Give a folder to write to.")
-    for source in sources:
-        if source.kind == "shar":
-            raise ConfigError(f"{source.path} is a Shar folder and needs no preparing. Give it to extract.")
-        if source.kind == "cuts" and source.path.parent.resolve() == output_dir.resolve():
+    for reader in scan.stored:
+        if isinstance(reader, SharFolder):
+            raise ConfigError(f"{reader.path} is a Shar folder and needs no preparing. Give it to extract.")
+        if reader.path.parent.resolve() == output_dir.resolve():
             raise ConfigError(
-                f"{source.path} would be both read and written. Choose another output folder, or to "
+                f"{reader.path} would be both read and written. Choose another output folder, or to "
                 "prepare the corpus afresh, remove that file."
             )
+
+
+class _CompressedCorpus(Corpus):
+    """Holds the manifests' bytes, which are a fiftieth the size of their cuts, until the cuts are asked for."""
+
+    def __init__(self, manifests: Mapping[str, bytes], rejected: list[Rejection]) -> None:
+        self._manifests, self.rejected = manifests, rejected
+
+    @cached_property
+    def parts(self) -> dict[str, CutSet]:  # type: ignore[override]
+        return {
+            part: CutSet.from_dicts(map(json.loads, gzip.open(io.BytesIO(data))))
+            for part, data in self._manifests.items()
+        }

@@ -1,25 +1,32 @@
 """Reading whatever the user calls a corpus."""
 
 import logging
+from collections.abc import Iterator
+from itertools import islice
 from pathlib import Path
 
-from lhotse_ext.corpora.aishell import read_aishell
+from lhotse import CutSet
+from tqdm import tqdm
+
+from lhotse_ext.corpora.building import CutBuilder
 from lhotse_ext.corpora.corpus import Corpus
-from lhotse_ext.corpora.entries import build_corpus
-from lhotse_ext.corpora.layout import Source, find_sources
+from lhotse_ext.corpora.entries import CutRow
+from lhotse_ext.corpora.finding import find_readers
+from lhotse_ext.corpora.hub import local_corpus
+from lhotse_ext.corpora.layouts.lhotse_cuts import StoredCuts
+from lhotse_ext.corpora.layouts.tables import MAIN_TABLES
 from lhotse_ext.corpora.options import CorpusOptions
-from lhotse_ext.corpora.recordings import join_manifests
-from lhotse_ext.corpora.sidecars import read_sidecars
-from lhotse_ext.corpora.tables.reading import read_table
-from lhotse_ext.errors import ConfigError, DataError, describe_rejections
-from lhotse_ext.files import user_path
-from lhotse_ext.store.manifests import open_cuts, open_shar
+from lhotse_ext.corpora.reader import Context, Reader
+from lhotse_ext.corpora.tally import AudioTally
+from lhotse_ext.errors import ConfigError, DataError, Rejection, describe_rejections
+
+_BATCH_SIZE = 1024
 
 _log = logging.getLogger(__name__)
 
 
 def read_corpus(path: str | Path, options: CorpusOptions | None = None) -> Corpus:
-    """Read a corpus into CutSets, leaving out the rows that cannot be used.
+    """Read a corpus into CutSets in memory, leaving out the rows that cannot be used.
 
     :param path: a corpus folder, a table or a Lhotse manifest. Cut manifests and Shar folders are opened
         lazily and passed through unchecked.
@@ -27,53 +34,74 @@ def read_corpus(path: str | Path, options: CorpusOptions | None = None) -> Corpu
     :raises DataError: if the corpus is ambiguous or none of it is usable.
     :raises ConfigError: if ``path`` does not exist or an option does not fit the corpus.
     """
-    path = user_path(path)
-    return read_sources(path, find_sources(path), options or CorpusOptions())
+    scan = CorpusScan(path, options)
+    rows: dict[str, list[CutRow]] = {}
+    for part, row in scan.rows():
+        rows.setdefault(part, []).append(row)
+    parts = {part: CutSet.from_dicts(each) for part, each in rows.items()}
+    return Corpus(parts | {reader.part: reader.open() for reader in scan.stored}, scan.rejected)
 
 
-def read_sources(path: Path, sources: list[Source], options: CorpusOptions) -> Corpus:
-    """Read the sources that were found at ``path`` into one corpus."""
-    corpus = Corpus()
-    empty = []
-    for source in sources:
-        found = _read_source(source, options)
-        corpus.parts |= found.parts
-        corpus.rejected += found.rejected
-        if not found.parts:
-            empty.append(source)
-    if not corpus.parts and corpus.rejected:
-        raise DataError(f"Nothing in {path} is usable. {describe_rejections(corpus.rejected)}")
-    if not corpus.parts:
-        raise DataError(f"{sources[0].path} has no rows of data. Export or download it again.")
-    for source in empty:
-        _log.warning(f"{source.path} has no usable rows, so there is no {source.part} part.")
-    return corpus
+class CorpusScan:
+    """One pass over a corpus, which holds only a batch of its rows at a time.
+
+    :param output_dir: where audio may be copied if it cannot be read in place.
+    """
+
+    def __init__(self, corpus: str | Path, options: CorpusOptions | None, output_dir: Path | None = None) -> None:
+        self._path, self._options, self._output_dir = local_corpus(corpus), options or CorpusOptions(), output_dir
+        readers = find_readers(self._path)
+        _refuse_unused(self._options, readers)
+        self._readers = [reader for reader in readers if not isinstance(reader, StoredCuts)]
+        #: The parts that are cuts already. :meth:`rows` leaves them out.
+        self.stored = [reader for reader in readers if isinstance(reader, StoredCuts)]
+        #: What :meth:`rows` has rejected so far.
+        self.rejected: list[Rejection] = []
+
+    def rows(self) -> Iterator[tuple[str, CutRow]]:
+        """Each cut with the name of its part.
+
+        :raises DataError: at the end, if the corpus had nothing usable.
+        """
+        tally = AudioTally()
+        empty = []
+        with tqdm(desc="Reading the corpus", unit=" rows", unit_scale=True, delay=2, disable=None) as progress:
+            for reader in self._readers:
+                is_empty = True
+                for row in self._rows_of(reader, tally, progress):
+                    is_empty = False
+                    yield row
+                if is_empty:
+                    empty.append(reader)
+        if len(empty) == len(self._readers) and not self.stored:
+            if self.rejected:
+                raise DataError(f"Nothing in {self._path} is usable. {describe_rejections(self.rejected)}")
+            raise DataError(f"{empty[0].path} has no rows of data. Export or download it again.")
+        for reader in empty:
+            _log.warning(f"{reader.path} has no usable rows, so there is no {reader.part} part.")
+        # Any other table that is given by name is a selection, and the audio around it is not its concern.
+        if not self.stored and (self._path.is_dir() or self._path.name.lower() in MAIN_TABLES):
+            tally.report(self._path if self._path.is_dir() else self._path.parent)
+
+    def _rows_of(self, reader: Reader, tally: AudioTally, progress: tqdm) -> Iterator[tuple[str, CutRow]]:
+        def expect(count: int) -> None:
+            progress.total = (progress.total or 0) + count
+
+        builder = CutBuilder(reader, self._options, tally)
+        entries = iter(reader.entries(Context(self._options, self._output_dir, expect)))
+        while batch := list(islice(entries, _BATCH_SIZE)):
+            for outcome in builder.build(batch):
+                if isinstance(outcome, Rejection):
+                    self.rejected.append(outcome)
+                else:
+                    yield outcome
+            progress.update(len(batch))
 
 
-def _read_source(source: Source, options: CorpusOptions) -> Corpus:
-    match source.kind:
-        case "table":
-            return build_corpus(read_table(source.path, options, source.part))
-        case "sidecars":
-            _refuse_unused(options, f"{source.path}, a folder with no table", used=("encoding",))
-            return build_corpus(read_sidecars(source.path, options.encoding, source.part))
-        case "aishell":
-            _refuse_unused(options, f"AISHELL-1 in {source.path}", used=("encoding",))
-            return build_corpus(read_aishell(source.path, options.encoding))
-        case "recordings":
-            _refuse_unused(options, f"the Lhotse manifest {source.path}", used=("audio_dir", "encoding"))
-            return join_manifests(source.path, source.supervisions, options, source.part)
-        case "cuts":
-            _refuse_unused(options, f"the Lhotse cuts in {source.path}")
-            return Corpus({source.part: open_cuts(source.path)})
-        case "shar":
-            _refuse_unused(options, f"the Shar folder {source.path}")
-            return Corpus({source.part: open_shar(source.path)})
-
-
-def _refuse_unused(options: CorpusOptions, corpus: str, *, used: tuple[str, ...] = ()) -> None:
-    """Raise ConfigError if an option other than ``used`` is set: it would do nothing to ``corpus``."""
+def _refuse_unused(options: CorpusOptions, readers: list[Reader]) -> None:
+    """Raise ConfigError if an option is set that would do nothing to this corpus."""
+    defaults = vars(CorpusOptions())
     for name, value in vars(options).items():
-        if name not in used and value is not None and value != {}:
+        if value != defaults[name] and not any(name in reader.options for reader in readers):
             flag = "--column" if name == "columns" else f"--{name.replace('_', '-')}"
-            raise ConfigError(f"{flag} does not apply to {corpus}. Leave it out.")
+            raise ConfigError(f"{flag} does not apply to {readers[0].path}, {readers[0].layout}. Leave it out.")

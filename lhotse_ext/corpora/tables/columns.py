@@ -5,7 +5,7 @@ import logging
 
 from lhotse_ext.corpora.names import fold, has_audio_suffix, meaning_of
 from lhotse_ext.corpora.options import CorpusOptions
-from lhotse_ext.corpora.tables.guessing import guess_labels, guess_text, is_prose
+from lhotse_ext.corpora.tables.guessing import guess_labels, guess_source_speaker, guess_text, is_prose
 from lhotse_ext.corpora.tables.records import AudioTest
 from lhotse_ext.corpora.tables.rows import CorpusTable
 from lhotse_ext.errors import ConfigError, DataError
@@ -51,10 +51,13 @@ def assign_roles(table: CorpusTable, options: CorpusOptions, exists: AudioTest) 
         roles["text"] = _only_prose(table, taken) if table.names else guess_text(table, roles["audio"][0], taken)
     if table.names is None and "speaker" not in roles:
         roles = guess_labels(table, roles["audio"][0], _taken(roles)) | roles
+    elif "speaker" not in roles:
+        roles["speaker"] = guess_source_speaker(table, _taken(roles))
     return roles
 
 
 def _taken(roles: Roles) -> set[int]:
+    """The columns that have a role."""
     return {column for columns in roles.values() for column in columns}
 
 
@@ -99,7 +102,8 @@ def _by_name(table: CorpusTable, given: Roles, files: list[int]) -> Roles:
 
 
 def _disagree(table: CorpusTable, columns: list[int]) -> bool:
-    return len(columns) > 1 and any(len({row.cell(c) for c in columns} - {""}) > 1 for row in table.rows)
+    """Whether some row has different values in these columns."""
+    return len(columns) > 1 and any(len({row.cell(c) for c in columns} - {""}) > 1 for row in table.rows())
 
 
 def _find_audio(table: CorpusTable, roles: Roles, scores: dict[int, tuple[int, int]], files: list[int]) -> int:

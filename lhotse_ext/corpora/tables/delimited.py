@@ -3,6 +3,8 @@
 import logging
 import re
 from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
+from itertools import islice
 from pathlib import Path
 
 from lhotse_ext.corpora.lines import tidy
@@ -10,53 +12,69 @@ from lhotse_ext.corpora.names import fold, has_audio_suffix, meaning_of
 from lhotse_ext.corpora.options import CorpusOptions
 from lhotse_ext.corpora.tables.guessing import resemblance
 from lhotse_ext.corpora.tables.records import AudioTest, Splitter
-from lhotse_ext.corpora.tables.rows import MAX_COLUMNS, Row, CorpusTable
+from lhotse_ext.corpora.tables.rows import MAX_COLUMNS, CorpusTable, Row, survey
 from lhotse_ext.errors import DataError
 
 DELIMITERS = "\t|;,"  # A tie goes to the one that is rarest in prose.
 #: How many rows of titles and export details may come before a header.
 MAX_TITLE_ROWS = 30
+_HEAD_ROWS = 1000
 
 _log = logging.getLogger(__name__)
 
 
-def parse_delimited(path: Path, lines: list[str], options: CorpusOptions, exists: AudioTest) -> CorpusTable:
+def parse_delimited(
+    path: Path, lines: Callable[[], Iterator[str]], options: CorpusOptions, exists: AudioTest
+) -> CorpusTable:
     """Split a table into its header and rows.
 
+    :param lines: reads the file's lines from its start.
     :param exists: says whether a cell names an audio file that is there, which settles most doubts.
     """
 
     def is_audio(cell: str) -> bool:
         return has_audio_suffix(cell) or exists(tidy(cell))
 
-    delimiter = options.delimiter
-    if declared := re.fullmatch(r'"?sep=(.)"?\s*', lines[0], re.IGNORECASE):  # Excel's convention.
-        delimiter, lines = delimiter or declared[1], ["", *lines[1:]]
-    delimiter = delimiter or _infer_delimiter(path, lines, options, exists)
-    rows = [row for row in Splitter(lines, delimiter, options.quoting, is_audio) if any(map(tidy, row.cells))]
-    start = _find_header(rows, options, is_audio)
-    if start is None:
-        names, rows = None, _drop_titles(path, rows, is_audio)
-        ends_in_text = _is_unquoted_prose(rows, delimiter)
-        width = named = 2 if ends_in_text else _usual_width(rows)
+    declared = re.fullmatch(r'"?sep=(.)"?\s*', next(lines()), re.IGNORECASE)  # Excel's convention.
+    delimiter = options.delimiter or (declared[1] if declared else _infer_delimiter(path, lines(), options, exists))
+    splitter = Splitter(lines(), delimiter, options.quoting, is_audio)
+
+    def records(after_line: int, header: list[str] | None = None) -> Iterator[Row]:
+        for row in splitter.split(lines()):
+            # Files that were joined repeat the header.
+            if row.line > after_line and row.cells != header and any(map(tidy, row.cells)):
+                yield row
+
+    after_line = 1 if declared else 0
+    head = list(islice(records(after_line), _HEAD_ROWS))
+    position = _find_header(head, options, is_audio)
+    if position is None:
+        header = names = None
+        after_line = _last_title_line(path, head, is_audio) or after_line
+        ends_in_text = delimiter in ",;" and _is_unquoted_prose(records(after_line))
+        width = named = 2 if ends_in_text else _usual_width(records(after_line))
     else:
-        header = rows[start].cells
+        after_line, header = head[position].line, head[position].cells
         names, width = [tidy(name) for name in header], len(header)
-        rows = [row for row in rows[start + 1 :] if row.cells != header]  # Joined files repeat the header.
         named = max(count for count, name in enumerate(names, 1) if name)
         ends_in_text = delimiter in ",;" and (meaning_of(names[named - 1]) or ("",))[0].endswith("text")
     if width > MAX_COLUMNS:
         raise DataError(f"{path} has {width:,} columns; the limit is {MAX_COLUMNS:,}. Check its line ends.")
-    if ends_in_text:
-        rows = [_rejoin(row, named, width, delimiter) for row in rows]
-    return CorpusTable(path, names, width, [_fit(row, width, delimiter) for row in rows])
+
+    def rows() -> Iterator[Row]:
+        for row in records(after_line, header):
+            if ends_in_text and len(row.cells) > named:
+                row = _rejoin(row, named, width, delimiter)
+            yield _fit(row, width, delimiter)
+
+    return CorpusTable(path, names, width, rows, *survey(rows()), delimiter)
 
 
-def _infer_delimiter(path: Path, lines: list[str], options: CorpusOptions, exists: AudioTest) -> str:
-    head = [line for line in lines[:1000] if line.strip()][:200]
+def _infer_delimiter(path: Path, lines: Iterator[str], options: CorpusOptions, exists: AudioTest) -> str:
+    head = [line for line in islice(lines, 1000) if line.strip()][:200]
 
     def evidence(delimiter: str) -> tuple[int, int, int, int]:
-        records = Splitter(head, delimiter, options.quoting, has_audio_suffix)
+        records = Splitter(head, delimiter, options.quoting, has_audio_suffix).split(head)
         rows = [[tidy(cell) for cell in row.cells] for row in records if len(row.cells) > 1]
         found = sum(any(map(exists, cells)) for cells in rows)
         named = max((_count_names(cells, options) for cells in rows[:MAX_TITLE_ROWS]), default=0)
@@ -105,29 +123,34 @@ def _find_header(rows: list[Row], options: CorpusOptions, is_audio: AudioTest) -
     return None
 
 
-def _drop_titles(path: Path, rows: list[Row], is_audio: AudioTest) -> list[Row]:
-    """Drop the leading rows of a table without a header that are comments, or a lone cell naming no audio."""
-    for count, row in enumerate(rows[:MAX_TITLE_ROWS]):
+def _last_title_line(path: Path, head: list[Row], is_audio: AudioTest) -> int:
+    """Where the titles of a table without a header end. They are comments, or lone cells that name no audio."""
+    for count, row in enumerate(head[:MAX_TITLE_ROWS]):
         filled = [cell for cell in map(tidy, row.cells) if cell]
         if any(map(is_audio, filled)) or not (len(filled) == 1 or filled[0].startswith("#")):
-            for title in rows[:count]:
+            for title in head[:count]:
                 _log.warning(f"{path}, line {title.line}: skipped as a title: {title.cells[0][:60]!r}")
-            return rows[count:]
-    return rows
+            return row.line - 1
+    return 0
 
 
-def _usual_width(rows: list[Row]) -> int:
-    widths = Counter(len(row.cells) for row in rows if len(row.cells) > 1)
+def _usual_width(rows: Iterable[Row]) -> int:
+    widths: Counter[int] = Counter()
+    last_two: list[tuple[str, str]] = []
+    for row in rows:
+        if len(row.cells) > 1:
+            widths[len(row.cells)] += 1
+        if len(row.cells) == 3 and len(last_two) < 100:
+            last_two.append((row.cells[1], row.cells[2]))
     width = max(widths, key=lambda count: (widths[count], count), default=1)
     # LJSpeech tables may give the normalised text only where it differs.
-    longer = [row.cells for row in rows if len(row.cells) == 3][:100] if width == 2 else []
-    return 3 if resemblance([(cells[1], cells[2]) for cells in longer]) > 0.5 else width
+    return 3 if width == 2 and resemblance(last_two) > 0.5 else width
 
 
-def _is_unquoted_prose(rows: list[Row], delimiter: str) -> bool:
+def _is_unquoted_prose(rows: Iterable[Row]) -> bool:
     """Whether the rows are like ``a.wav,Yes, please``: two fields, and any later delimiter is punctuation."""
-    longer = [row.cells for row in rows if any(row.cells[2:])] if delimiter in ",;" else []
-    return sum(_continues(cells[1], cells[2:]) for cells in longer) > 0.8 * len(longer)
+    verdicts = Counter(_continues(row.cells[1], row.cells[2:]) for row in rows if any(row.cells[2:]))
+    return verdicts[True] > 0.8 * verdicts.total()
 
 
 def _continues(text: str, rest: list[str]) -> bool:
@@ -140,15 +163,15 @@ def _rejoin(row: Row, named: int, width: int, delimiter: str) -> Row:
     if not _continues(row.cell(named - 1), row.cells[named:]):
         return row
     text = delimiter.join(row.cells[named - 1 :]).removesuffix(delimiter * (width - named))
-    return Row(row.line, [*row.cells[: named - 1], text])
+    return row._replace(cells=[*row.cells[: named - 1], text])
 
 
 def _fit(row: Row, width: int, delimiter: str) -> Row:
     """Tidy a row's cells, and mark it if it has too many."""
-    cells, problem = [tidy(cell) for cell in row.cells], None
-    if any(cells[width:]):
+    cells, problem = list(map(tidy, row.cells)), row.problem
+    if any(cells[width:]) and not problem:
         problem = (
             f"{len(cells)} fields where the table has {width}. If a value holds {delimiter!r}, "
             "enclose it in double quotes, and double the quotes inside it."
         )
-    return Row(row.line, cells[:width], problem)
+    return Row(row.line, cells[:width], problem, row.cells)

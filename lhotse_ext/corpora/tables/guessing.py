@@ -6,14 +6,21 @@ from difflib import SequenceMatcher
 from itertools import combinations, islice
 from statistics import fmean
 
-from lhotse_ext.corpora.names import has_audio_suffix
+from lhotse_ext.corpora.names import fold, has_audio_suffix
 from lhotse_ext.corpora.tables.rows import CorpusTable
 from lhotse_ext.errors import DataError
 from lhotse_ext.text.transcripts import UNSPACED
 
 _log = logging.getLogger(__name__)
 _NUMBER = re.compile(r"[-+]?[\d.,:]+")
-_LANGUAGE = re.compile(r"[a-z]{2}([-_][A-Za-z]{2})?|[A-Z]{2}")
+_LOCATION = re.compile(r"[/\\]|\w\.[a-z]\w{1,3}$")
+_CODE = re.compile(r"[a-z]{2}([-_][A-Za-z]{2})?|[A-Z]{2}")
+# Codes of widely spoken languages, and the two more that GPT-SoVITS uses. Any other may be a speaker's initials.
+_LANGUAGE = re.compile(
+    r"(ar|bn|cs|da|de|el|en|es|fa|fi|fr|he|hi|hu|id|it|ja|ko|nl|no|pl|pt|ro|ru|sv|sw|ta|th|tr|uk|ur|vi|zh|jp|yue)"
+    r"([-_][a-z]{2})?",
+    re.IGNORECASE,
+)
 
 
 def guess_text(table: CorpusTable, audio: int, taken: set[int]) -> list[int]:
@@ -48,7 +55,7 @@ def guess_text(table: CorpusTable, audio: int, taken: set[int]) -> list[int]:
             return sorted(pair, key=lambda column: -abs(column - audio))
     if len(prose) == 1:
         return prose
-    if prose == list(columns) == [1, 2] and _length(columns[2]) > 0.7 * _length(columns[1]):
+    if list(columns) == [1, 2] and len(prose) == 2 and _length(columns[2]) > 0.7 * _length(columns[1]):
         _log.warning(
             f"{table.path}: the text is taken from column {table.label(2)}, as in LJSpeech, although "
             f"column {table.label(1)} says something else. To take that one, pass --column text=2."
@@ -73,7 +80,10 @@ def guess_labels(table: CorpusTable, audio: int, taken: set[int]) -> dict[str, l
     }
     roles = {}
     codes = [column for column, cells in labels.items() if all(map(_LANGUAGE.fullmatch, cells))]
-    if len(labels) > 1 and len(codes) == 1:
+    if not codes and (len(labels) > 1 or not all(table.samples[c] for c in range(min(labels, default=0)))):
+        # The speaker has another column, even if that is empty, so a code is more likely a rarer language.
+        codes = [column for column, cells in labels.items() if all(map(_CODE.fullmatch, cells))]
+    if len(codes) == 1:
         roles["language"] = codes
         del labels[codes[0]]
     if len(labels) == 1:
@@ -90,6 +100,21 @@ def guess_labels(table: CorpusTable, audio: int, taken: set[int]) -> dict[str, l
     return roles
 
 
+def guess_source_speaker(table: CorpusTable, taken: set[int]) -> list[int]:
+    """The column ``source`` if it holds names, as in Orpheus's datasets, and not addresses, files or sentences."""
+    for column, name in enumerate(table.names or []):
+        cells = table.samples[column]
+        if fold(name) != "source" or column in taken or not cells or any(map(_LOCATION.search, cells)):
+            continue
+        if _could_be_speaker(cells) or (len(cells) <= 20 and all(map(str.isdigit, cells))):
+            _log.warning(
+                f"{table.path}: column {name!r} is taken as the speaker. "
+                "If it is not, pass --column speaker= to go without."
+            )
+            return [column]
+    return []
+
+
 def resemblance(pairs: list[tuple[str, str]]) -> float:
     """How alike the two texts of a pair are on average, from 0 to 1."""
     ratios = [SequenceMatcher(None, a[:150].lower(), b[:150].lower()).ratio() for a, b in pairs]
@@ -98,19 +123,20 @@ def resemblance(pairs: list[tuple[str, str]]) -> float:
 
 def is_prose(cells: list[str]) -> bool:
     """Whether most cells are phrases or sentences, and not names, codes or numbers."""
-    return 2 * sum(map(_is_phrase, cells)) >= len(cells) > 0
+    return bool(cells) and 2 * sum(map(is_phrase, cells)) >= len(cells)
 
 
 def _are_versions(table: CorpusTable, first: int, second: int) -> bool:
     """Whether two columns hold the same texts, give or take spelled-out numbers and punctuation."""
-    pairs = ((row.cell(first), row.cell(second)) for row in table.sound_rows)
+    pairs = ((row.cell(first), row.cell(second)) for row in table.sound_rows())
     filled = list(islice(filter(all, pairs), 50))
-    if 2 * sum(a == b for a, b in filled) >= len(filled) > 0:
+    if filled and 2 * sum(a == b for a, b in filled) >= len(filled):
         return True
     return resemblance(filled) > 0.6
 
 
-def _is_phrase(cell: str) -> bool:
+def is_phrase(cell: str) -> bool:
+    """Whether a cell reads like words of a sentence, and not like a name or a code."""
     words = cell.split()
     if len(UNSPACED.findall(cell)) > 4 or cell.endswith(tuple("?!。\uff1f\uff01")):
         return True

@@ -1,48 +1,54 @@
-"""JSON Lines, or a JSON list of objects, as a table whose columns are the keys."""
+"""JSON Lines, or a JSON list of objects, as a table whose columns are the keys.
+
+The ``json`` module parses each value. What is here lets a bad line cost only its own row, and gives its number.
+"""
 
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from lhotse_ext.corpora.lines import tidy
+from lhotse_ext.corpora.metadata import as_text, flatten
 from lhotse_ext.corpora.names import fold, meaning_of
-from lhotse_ext.corpora.tables.rows import MAX_COLUMNS, Row, CorpusTable
+from lhotse_ext.corpora.tables.rows import MAX_COLUMNS, CorpusTable, Row, survey
 from lhotse_ext.errors import DataError
 
 _COMMENT = ("//", "#")
 _BETWEEN_OBJECTS = re.compile(r"[\s,\[\]]*")
 
 
-def is_json(lines: list[str]) -> bool:
+def is_json(lines: Iterable[str]) -> bool:
     """Whether a file holds JSON objects, whatever its suffix says. Title lines may come first."""
-    head = [line[:1000] for line in lines[:100] if line.strip() and not line.lstrip().startswith(_COMMENT)][:5]
+    head = [line[:1000] for line in islice(lines, 100) if line.strip() and not line.lstrip().startswith(_COMMENT)][:5]
     return any(re.match(r'\s*(\[\s*)?(\{\s*(["\'].*["\']\s*:|\}|$)|\[\s*\]?\s*$)', line) for line in head)
 
 
-def json_values(path: Path, lines: list[str], decoder: json.JSONDecoder) -> Iterator[tuple[int, Any]]:
+def json_values(path: Path, lines: Iterable[str]) -> Iterator[tuple[int, Any]]:
     """Each value with the number of its first line. A line that does not parse gives a ValueError."""
-    lines = ["" if line.lstrip().startswith(_COMMENT) else line for line in lines]
-    first = next((line.strip() for line in lines if line.strip()), "")
-    if first.startswith("[") or first == "{":
-        yield from _spread_values(path, "\n".join(lines), decoder)
-        return
+    lines = ("" if line.lstrip().startswith(_COMMENT) else line for line in lines)
+    is_first = True
     for number, line in enumerate(lines, 1):
-        if line := line.strip().removesuffix(","):
-            try:
-                yield number, decoder.decode(line)
-            except (ValueError, RecursionError) as error:
-                yield number, ValueError(f"{_explain(error)}. Correct it; each line holds one object.")
+        if not (line := line.strip()):
+            continue
+        if is_first and (line.startswith("[") or line == "{"):
+            yield from json_document(path, "\n" * (number - 1) + "\n".join([line, *lines]))
+            return
+        is_first = False
+        try:
+            yield number, _DECODER.decode(line.removesuffix(","))
+        except (ValueError, RecursionError) as error:
+            yield number, ValueError(f"{_explain(error)}. Correct it; each line holds one object.")
 
 
-def _spread_values(path: Path, text: str, decoder: json.JSONDecoder) -> Iterator[tuple[int, Any]]:
-    """Values that may take several lines each. After an error, nothing shows where the next one starts."""
+def json_document(path: Path, text: str) -> Iterator[tuple[int, Any]]:
+    """Values that may take several lines each. An error ends them, since nothing shows where the next one starts."""
     start, end, number = 0, 0, 1
     while (position := _BETWEEN_OBJECTS.match(text, end).end()) < len(text):  # type: ignore[union-attr]
         number, start = number + text.count("\n", start, position), position
         try:
-            value, end = decoder.raw_decode(text, start)
+            value, end = _DECODER.raw_decode(text, start)
         except (ValueError, RecursionError) as error:
             line = getattr(error, "lineno", number)
             raise DataError(f"{path}, line {line}: {_explain(error)}. Correct it.") from None
@@ -57,52 +63,65 @@ def _explain(error: Exception) -> str:
     return "nested too deeply" if isinstance(error, RecursionError) else str(error)
 
 
-def parse_json(path: Path, lines: list[str]) -> CorpusTable:
-    """Make a table of objects. A nested key becomes ``audio.path``, and numbers stay as typed."""
-    decoder = json.JSONDecoder(parse_int=str, parse_float=str, strict=False, object_pairs_hook=_flatten)
+def table_of_records(path: Path, records: Callable[[], Iterable[tuple[int, Any]]]) -> CorpusTable:
+    """Make a table of objects. A nested key becomes ``audio.path``, and numbers stay as typed.
+
+    :param records: reads each object with its number, from the start. A ValueError stands for one that is unreadable.
+    """
     columns: dict[str, int] = {}  # By each spelling of a key.
     folded: dict[str, int] = {}
     names: list[str] = []
-    rows = []
-    for number, value in json_values(path, lines, decoder):
-        if not isinstance(value, dict):
-            problem = str(value) if isinstance(value, ValueError) else 'not an object. Write {"key": value}.'
-            rows.append(Row(number, [], problem))
-            continue
-        for key in value:
+
+    def row_of(number: int, record: Any) -> Row:
+        if not isinstance(record, dict):
+            problem = str(record) if isinstance(record, ValueError) else 'not an object. Write {"key": value}.'
+            return Row(number, [], problem)
+        values = flatten(record)
+        for key in values:
             if key not in columns:
                 columns[key] = folded.setdefault(fold(key), len(names))
                 if columns[key] == len(names):
                     names.append(key)
         if len(names) > MAX_COLUMNS:
             raise DataError(f"{path}, line {number}: over {MAX_COLUMNS:,} keys. Write one object for each clip.")
-        rows.append(_row(number, value, columns, len(names)))
-    return CorpusTable(path, names, len(names), [_padded(row, len(names)) for row in rows])
+        return _row(number, values, columns, len(names))
 
+    def rows() -> Iterator[Row]:
+        return (row_of(number, record) for number, record in records())
 
-def _flatten(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    flat: dict[str, Any] = {}
-    for key, value in pairs:
-        members = {f"{key}.{k}": v for k, v in value.items()} if isinstance(value, dict) else {key: value}
-        for name, member in members.items():
-            if flat.setdefault(name, member) is not member and flat[name] != member:
-                raise ValueError(f"the key {name!r} has two values")
-    return flat
+    sample, count = survey(rows())  # This pass also finds the names.
+    return CorpusTable(path, names, len(names), rows, sample, count)
 
 
 def _row(number: int, values: dict[str, Any], columns: dict[str, int], width: int) -> Row:
-    cells, problem = [""] * width, None
+    cells, raw, problem = [""] * width, [None] * width, None
     for key, value in values.items():
-        if isinstance(value, str):
-            if cells[columns[key]] not in ("", tidy(value)) and meaning_of(key):
-                problem = f"two spellings of the key {key!r} have different values. Keep one."
-            cells[columns[key]] = tidy(value)
-        elif isinstance(value, bool):
-            cells[columns[key]] = json.dumps(value)
-        elif isinstance(value, list) and meaning_of(key):
+        column, cell = columns[key], as_text(value)
+        if isinstance(value, list) and meaning_of(key):
             problem = f"{key!r} holds a list. Give it a single value."
-    return Row(number, cells, problem)  # Cells for null and NaN stay empty.
+        elif cell and cells[column] not in ("", cell) and meaning_of(key):
+            problem = f"two spellings of the key {key!r} have different values. Keep one."
+        if cell or not cells[column]:
+            cells[column], raw[column] = cell, value
+    return Row(number, cells, problem, raw)
 
 
-def _padded(row: Row, width: int) -> Row:
-    return row._replace(cells=row.cells + [""] * (width - len(row.cells))) if len(row.cells) < width else row
+class _TypedFloat(float):
+    """A number that remembers how it was typed, since ``1.50`` may be a transcript or an id."""
+
+    def __init__(self, typed: str) -> None:
+        self._typed = typed
+
+    def __str__(self) -> str:
+        return self._typed
+
+
+def _without_conflicts(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    """``json`` would keep the last of a key's values without a word."""
+    members = dict(pairs)
+    if len(members) < len(pairs) and (key := next((k for k, value in pairs if members[k] != value), None)):
+        raise ValueError(f"the key {key!r} has two values")
+    return members
+
+
+_DECODER = json.JSONDecoder(parse_float=_TypedFloat, strict=False, object_pairs_hook=_without_conflicts)

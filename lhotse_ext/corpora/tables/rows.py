@@ -1,12 +1,14 @@
 """A table's cells as typed, before any of them has a meaning."""
 
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 MAX_COLUMNS = 1000
-_SAMPLE_SIZE = 500
+_SAMPLE_ROWS = 2000
+_SAMPLE_CELLS = 500
 
 
 class Row(NamedTuple):
@@ -17,6 +19,8 @@ class Row(NamedTuple):
     cells: list[str]
     #: Why it cannot be used, with the remedy.
     problem: str | None = None
+    #: What the cells were made from: fields with their spaces, or JSON values.
+    raw: Sequence[Any] = ()
 
     def cell(self, column: int) -> str:
         """The cell in ``column``, which is empty if the row ends before it."""
@@ -25,26 +29,31 @@ class Row(NamedTuple):
 
 @dataclass
 class CorpusTable:
-    """The data rows of a file, without its titles, header and blank lines."""
+    """The data rows of a file, without its titles, header and blank lines. Only a sample is held in memory."""
 
     path: Path
     #: The header's cells or the JSON keys; None if the columns have no names.
     names: list[str] | None
     width: int
-    rows: list[Row]
+    #: Reads all the rows from the file again.
+    rows: Callable[[], Iterator[Row]]
+    #: Both come from :func:`survey`.
+    sample: list[Row]
+    count: int
+    #: None if the values have types of their own, as in JSON.
+    delimiter: str | None = None
 
-    @cached_property
-    def sound_rows(self) -> list[Row]:
-        """The rows that have no problem."""
-        return [row for row in self.rows if not row.problem]
+    def sound_rows(self) -> Iterator[Row]:
+        """All the rows that have no problem."""
+        return (row for row in self.rows() if not row.problem)
 
     @cached_property
     def samples(self) -> dict[int, list[str]]:
         """For each column, some of its filled cells from all over the table."""
         samples = {}
         for column in range(self.width):
-            cells = [cell for row in self.sound_rows if (cell := row.cell(column))]
-            samples[column] = cells[:: len(cells) // _SAMPLE_SIZE + 1]
+            cells = [cell for row in self.sample if (cell := row.cell(column))]
+            samples[column] = cells[:: len(cells) // _SAMPLE_CELLS + 1]
         return samples
 
     def label(self, column: int) -> str:
@@ -53,3 +62,25 @@ class CorpusTable:
             return repr(self.names[column])
         value = next(iter(self.samples[column]), "")
         return f"{column + 1} ({value if len(value) <= 30 else value[:27] + '...'!r})"
+
+
+def survey(rows: Iterable[Row]) -> tuple[list[Row], int]:
+    """A sample of the sound rows, and the count of all rows.
+
+    The sample is evenly spread, and also has the first row that fills each column.
+    """
+    spread: list[Row] = []
+    firsts: dict[int, Row] = {}
+    count, stride = 0, 1
+    for count, row in enumerate(rows, 1):
+        if row.problem:
+            continue
+        for column, cell in enumerate(row.cells):
+            if cell and column not in firsts:
+                firsts[column] = row
+        if count % stride == 0:
+            spread.append(row)
+            if len(spread) > _SAMPLE_ROWS:
+                spread, stride = spread[::2], 2 * stride
+    by_line = {row.line: row for row in [*spread, *firsts.values()]}
+    return [by_line[line] for line in sorted(by_line)], count

@@ -1,0 +1,77 @@
+"""Looking into folders that may hold millions of files, without keeping a list of them."""
+
+import os
+from collections.abc import Iterator
+from functools import cached_property
+from pathlib import Path
+
+from lhotse_ext.corpora.compact import CompactMap
+from lhotse_ext.corpora.names import fold_case, has_audio_suffix, is_visible, split_audio_suffix
+from lhotse_ext.errors import DataError
+
+
+class Folder:
+    """What a folder holds, apart from hidden files. Each answer is worked out when it is first needed."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+
+    def names(self) -> Iterator[str]:
+        """The names of all its files, in no particular order."""
+        return (entry.name for entry in self._entries() if not _is_folder(entry))
+
+    def audio_names(self) -> Iterator[str]:
+        """The names of its audio files, in no particular order."""
+        return filter(has_audio_suffix, self.names())
+
+    @cached_property
+    def subfolders(self) -> list[Path]:
+        """Its folders, sorted by name."""
+        return [self.path / name for name in sorted(entry.name for entry in self._entries() if _is_folder(entry))]
+
+    @cached_property
+    def files(self) -> list[Path]:
+        """The files that are neither audio nor named after an audio file beside them, sorted by name."""
+        names = (name for name in self.names() if not has_audio_suffix(name) and not self.belongs_to_audio(name))
+        return [self.path / name for name in sorted(names)]
+
+    def belongs_to_audio(self, name: str) -> bool:
+        """Whether a file is named after a clip here, as ``a.txt``, ``a.wav.txt`` and ``a.original.txt`` are."""
+        stem = fold_case(name).rpartition(".")[0]
+        return stem in self._audio_stems or stem.rpartition(".")[0] in self._audio_stems
+
+    def holds_audio(self) -> bool:
+        """Whether there is an audio file in this folder or below it."""
+        return any(any(folder.audio_names()) for folder in self.walk())
+
+    def walk(self) -> Iterator["Folder"]:
+        """This folder and all below it, in order of path. Links are followed, but no folder is entered twice."""
+        visited = CompactMap()
+        waiting = [self.path]
+        while waiting:
+            folder = Folder(waiting.pop())
+            if visited.claim(os.path.realpath(folder.path)) is None:
+                yield folder
+                waiting += reversed(folder.subfolders)
+
+    @cached_property
+    def _audio_stems(self) -> CompactMap:
+        stems = CompactMap()
+        for stem, suffix in map(split_audio_suffix, self.names()):
+            if suffix:
+                stems.add(fold_case(stem))
+        return stems
+
+    def _entries(self) -> Iterator[os.DirEntry[str]]:
+        try:
+            with os.scandir(self.path) as entries:
+                yield from (entry for entry in entries if is_visible(entry.name))
+        except OSError as error:
+            raise DataError(f"Cannot list {self.path}: {error.strerror}. Check its permissions.") from None
+
+
+def _is_folder(entry: os.DirEntry[str]) -> bool:
+    try:
+        return entry.is_dir()
+    except OSError:  # A link that leads in a circle. If it is named like audio, reading it will say so.
+        return False

@@ -1,0 +1,29 @@
+"""One reader for each layout, in the order in which they are tried."""
+
+from lhotse_ext.corpora.layouts.aishell import Aishell
+from lhotse_ext.corpora.layouts.kaldi import KaldiFolder
+from lhotse_ext.corpora.layouts.lhotse_cuts import CutManifest, SharFolder
+from lhotse_ext.corpora.layouts.libriheavy import LibriHeavy
+from lhotse_ext.corpora.layouts.librispeech import LibriSpeech
+from lhotse_ext.corpora.layouts.mls import MultilingualLibriSpeech
+from lhotse_ext.corpora.layouts.recordings import RecordingManifest
+from lhotse_ext.corpora.layouts.sidecars import BareAudio, Sidecars
+from lhotse_ext.corpora.layouts.tables import AnyTable, MainTable, SplitTables
+from lhotse_ext.corpora.layouts.vctk import Vctk
+from lhotse_ext.corpora.reader import Reader
+
+#: Layouts that the names of a folder's files give away. They are tried before its subfolders are taken as splits.
+MARKED_LAYOUTS: tuple[type[Reader], ...] = (
+    MainTable,
+    SharFolder,
+    LibriHeavy,
+    CutManifest,
+    RecordingManifest,
+    Aishell,
+    KaldiFolder,
+    MultilingualLibriSpeech,
+    Vctk,
+    SplitTables,
+)
+#: Layouts that are tried after that, because they would read a folder of splits as one part, or fit almost anything.
+LOOSE_LAYOUTS: tuple[type[Reader], ...] = (LibriSpeech, Sidecars, AnyTable, BareAudio)

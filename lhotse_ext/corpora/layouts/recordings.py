@@ -1,0 +1,159 @@
+"""Lhotse's recording and supervision manifests, joined into a cut for each supervision."""
+
+import json
+import logging
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from lhotse import Recording, SupervisionSegment
+
+from lhotse_ext.corpora.compact import CompactMap
+from lhotse_ext.corpora.entries import Clip, CutRow, Entry, ReadyCut, fit_segment
+from lhotse_ext.corpora.folders import Folder
+from lhotse_ext.corpora.lines import read_lines
+from lhotse_ext.corpora.locating import AudioFinder
+from lhotse_ext.corpora.reader import Context, Reader
+from lhotse_ext.corpora.tables.jsonrows import json_values
+from lhotse_ext.errors import DataError, Rejection
+from lhotse_ext.store.folder import MANIFEST_NAME
+from lhotse_ext.store.manifests import MALFORMED, MAX_MANIFEST_LINE_BYTES, manifest_kind
+
+_log = logging.getLogger(__name__)
+#: Lhotse may read other formats through programs of its own, so only these are checked here.
+_CHECKED_SUFFIXES = (".wav", ".flac", ".mp3", ".ogg", ".opus")
+
+
+@dataclass(frozen=True)
+class RecordingManifest(Reader):
+    """Each cut gets its supervision's id. Without supervisions, each recording is a cut."""
+
+    supervisions: Path | None = None
+
+    layout = "Lhotse recordings and supervisions"
+    options = ("audio_dir", "encoding")
+
+    @classmethod
+    def in_folder(cls, folder: Folder) -> Sequence[Reader]:
+        return [
+            replace(cls.for_file(path)[0], part="" if name["part"] in (None, "all") else name["part"])
+            for path in folder.files
+            if (name := MANIFEST_NAME.fullmatch(path.name)) and name["kind"] == "recordings"
+            if manifest_kind(path) == "recordings"
+        ]
+
+    @classmethod
+    def for_file(cls, path: Path) -> Sequence[Reader]:
+        kind = manifest_kind(path)
+        if kind == "recordings":
+            return [cls(path, supervisions=_partner(path, "recordings", "supervisions"))]
+        if kind != "supervisions":
+            return []
+        if not (recordings := _partner(path, "supervisions", "recordings")):
+            raise DataError(
+                f"{path} holds Lhotse supervisions, which name no audio. Put the recordings beside it, "
+                "under the same name with 'recordings' in place of 'supervisions'."
+            )
+        return [cls(recordings, supervisions=path)]
+
+    def entries(self, context: Context) -> Iterator[Entry | ReadyCut | Rejection]:
+        encoding = context.options.encoding
+        if not self.supervisions:
+            _log.warning(f"{self.path} has no supervisions of the same name beside it, so the cuts get no text.")
+        recordings, supervised = CompactMap(), CompactMap()
+        for name, place, recording in _checked_rows(self.path, Recording, encoding):
+            if isinstance(recording, DataError):
+                yield Rejection(name, f"{place}: {recording}")
+            elif recordings.claim(name, json.dumps(recording)) is not None:
+                yield Rejection(name, f"{place}: the id is already used by an earlier recording. Remove one.")
+        finder = AudioFinder(self.path.parent, context.options.audio_dir)
+        for name, place, segment in self._segments(encoding):
+            files: list[str] = []
+            try:
+                if isinstance(segment, DataError):
+                    raise segment
+                supervised.claim(recording_id := str(segment["recording_id"]))
+                if not (found := recordings.values(recording_id)):
+                    raise DataError(f"its recording {recording_id!r} is not in {self.path}. Add it.")
+                recording = json.loads(found[0])
+                files = locate_sources(recording, finder)
+                yield ReadyCut(_cut_of(segment, recording), place, files)
+            except DataError as error:
+                yield rejected_cut(name, place, str(error), files)
+            except MALFORMED as error:
+                yield rejected_cut(name, place, f"a value has the wrong type ({error}). Correct it.", files)
+        for name, place, _ in manifest_rows(self.path, encoding):
+            if (found := recordings.values(name)) and supervised.claim(name) is None:
+                files = [finder.find(str(source["source"])) or "" for source in json.loads(found[0])["sources"]]
+                yield rejected_cut(name, place, f"it has no supervision. Add one to {self.supervisions}.", files)
+
+    def _segments(self, encoding: str | None) -> Iterator[tuple[str, str, CutRow | DataError]]:
+        if self.supervisions:
+            yield from _checked_rows(self.supervisions, SupervisionSegment, encoding)
+            return
+        for name, place, row in _checked_rows(self.path, Recording, encoding):
+            if not isinstance(row, DataError):
+                whole = SupervisionSegment(name, name, 0.0, row["duration"], row["channel_ids"])
+                yield name, place, whole.to_dict()
+
+
+def rejected_cut(name: str, place: str, problem: str, files: list[str]) -> Entry:
+    """A rejection that accounts for the cut's audio files."""
+    return Entry(name, place, {path: Clip(path, name) for path in files}, problem=problem)
+
+
+def manifest_rows(path: Path, encoding: str | None) -> Iterator[tuple[str, str, CutRow | DataError]]:
+    """For each object in a manifest: its id, its file and line, and the object or why it is unreadable."""
+    for number, value in json_values(path, read_lines(path, encoding, max_line=MAX_MANIFEST_LINE_BYTES)):
+        name, place = f"{path.name}:{number}", f"{path}, line {number}"
+        if isinstance(value, dict):
+            name = str(value.get("id", name))
+            yield name, place, value | {"id": name}
+        else:
+            yield name, place, DataError(value if isinstance(value, ValueError) else "not an object. Correct it.")
+
+
+def locate_sources(recording: CutRow, finder: AudioFinder) -> list[str]:
+    """Make the paths of a recording's files absolute, and return those that can be checked.
+
+    :raises DataError: if one is missing.
+    """
+    paths = []
+    for source in recording["sources"]:
+        written = str(source["source"])
+        if source["type"] == "file" and ".tar/" not in written:
+            # Lhotse reads a relative path from the working folder, so that comes first.
+            if not (path := finder.find_as_written(written) or finder.find(written)):
+                raise DataError(finder.explain_missing(written))
+            source["source"] = path
+            paths.append(path)
+    return [path for path in paths if path.lower().endswith(_CHECKED_SUFFIXES)]
+
+
+def _checked_rows(path: Path, kind: Any, encoding: str | None) -> Iterator[tuple[str, str, CutRow | DataError]]:
+    """:func:`manifest_rows`, as Lhotse's class ``kind`` reads each one and writes it again."""
+    for name, place, row in manifest_rows(path, encoding):
+        try:
+            yield name, place, row if isinstance(row, DataError) else kind.from_dict(row).to_dict()
+        except MALFORMED as error:
+            yield name, place, DataError(f"not a Lhotse {kind.__name__} ({error!r}). Correct it.")
+
+
+def _partner(path: Path, kind: str, other: str) -> Path | None:
+    """The manifest beside ``path`` whose name has the word ``other`` in place of ``kind``."""
+    before, word, after = re.sub(r"\.jsonl?(\.gz)?$", "", path.name).rpartition(kind)
+    names = [f"{before}{other}{after}{suffix}" for suffix in (".jsonl.gz", ".jsonl", ".json.gz", ".json")]
+    return next((path.with_name(name) for name in names if word and path.with_name(name).is_file()), None)
+
+
+def _cut_of(segment: CutRow, recording: CutRow) -> CutRow:
+    channels = segment["channel"] if isinstance(segment["channel"], list) else [segment["channel"]]
+    if not set(channels) <= set(recording["channel_ids"]):
+        raise DataError(f"its recording has channels {recording['channel_ids']}, not {channels}. Correct them.")
+    duration = fit_segment(segment["start"], segment["duration"], recording["duration"], recording["sampling_rate"])
+    kind, channel = ("MonoCut", channels[0]) if len(channels) == 1 else ("MultiCut", channels)
+    extent = {"start": segment["start"], "duration": duration, "channel": channel}
+    supervision = segment | extent | {"start": 0.0}  # In a cut, a supervision's times count from the cut's start.
+    return {"id": segment["id"], **extent, "supervisions": [supervision], "recording": recording, "type": kind}

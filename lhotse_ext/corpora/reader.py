@@ -1,0 +1,54 @@
+"""What every layout's reader provides, and what it is given."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import ClassVar
+
+from lhotse_ext.corpora.entries import Entry, ReadyCut
+from lhotse_ext.corpora.folders import Folder
+from lhotse_ext.corpora.options import CorpusOptions
+from lhotse_ext.errors import Rejection
+
+
+@dataclass(frozen=True)
+class Context:
+    """What a reader is told about the call."""
+
+    options: CorpusOptions
+    #: Where audio may be copied if it cannot be read in place. It may not exist yet, and is None if there is none.
+    output_dir: Path | None = None
+    #: Adds a number of entries to the total of the progress bar. A reader that cannot count ahead never calls it.
+    expect: Callable[[int], None] = lambda count: None
+
+
+@dataclass(frozen=True)
+class Reader:
+    """Reads one part of a corpus, or several if its entries name splits or have two sides.
+
+    Each layout has a subclass, which recognises the layout and is listed in :mod:`lhotse_ext.corpora.layouts`.
+    """
+
+    #: The file or folder to read.
+    path: Path
+    #: The part that its name or its place puts it in. This overrides the splits of its entries.
+    part: str = ""
+
+    #: The layout in a few words, for messages.
+    layout: ClassVar[str]
+    #: The fields of :class:`CorpusOptions` that it obeys. Setting another one is an error.
+    options: ClassVar[tuple[str, ...]] = ("encoding",)
+
+    @classmethod
+    def in_folder(cls, folder: Folder) -> Sequence["Reader"]:
+        """A reader for each part, if ``folder`` has this layout."""
+        return []
+
+    @classmethod
+    def for_file(cls, path: Path) -> Sequence["Reader"]:
+        """The readers for a file that the user gave, if it belongs to this layout."""
+        return []
+
+    def entries(self, context: Context) -> Iterator[Entry | ReadyCut | Rejection]:
+        """Each row in turn. A bad row is rejected, and :class:`DataError` is for a fault that spoils them all."""
+        raise NotImplementedError
