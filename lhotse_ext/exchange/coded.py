@@ -26,7 +26,7 @@ class Coded(NamedTuple):
     """Something to decode.
 
     :ivar read: gives its raw codes, ``(frames, slots)``, and what is known of the model that made them.
-    :ivar duration: the true length in seconds, where that is known.
+    :ivar duration: the clip's true length in seconds, where that is known.
     """
 
     id: str
@@ -65,8 +65,11 @@ def in_parquet(paths: Iterable[Path], assumed: IdMeaning) -> Iterator[Coded]:
     for path in paths:
         file = OrpheusFile(path)
         meaning = assumed.recorded_in(file)
-        for number, row in enumerate(file.rows("id", "input_ids")):
-            yield Coded(str(row.get("id", f"{path.stem}-{number:06d}")), partial(meaning.read, row["input_ids"]))
+        # In another tool's file, a column called duration may mean anything.
+        columns = ["id", "input_ids", "duration"] if file.format else ["id", "input_ids"]
+        for number, row in enumerate(file.rows(*columns)):
+            name = str(row.get("id", f"{path.stem}-{number:06d}"))
+            yield Coded(name, partial(meaning.read, row["input_ids"]), row.get("duration"))
 
 
 def in_pt_list(path: Path) -> Iterator[Coded]:

@@ -7,6 +7,7 @@ from itertools import islice
 from pathlib import Path
 
 import soundfile
+from lhotse.utils import compute_num_samples
 
 from lhotse_ext.errors import ConfigError, DataError
 from lhotse_ext.exchange.coded import Coded
@@ -45,7 +46,9 @@ def decode(
                 if codec.digest() not in decoders:
                     decoders[codec.digest()] = decoder_for(codec, model, device)
                 decoder = decoders[codec.digest()]
-                audio, wav = decoder.decode(codes, item.duration).clip(-1, 1), io.BytesIO()
+                audio, wav = decoder.decode(codes).clip(-1, 1), io.BytesIO()
+                if item.duration is not None:  # Codes whose repeated frames were removed are shorter already.
+                    audio = audio[: compute_num_samples(item.duration, decoder.sampling_rate)]
                 soundfile.write(wav, audio, decoder.sampling_rate, "PCM_16", format="WAV")
 
                 stem = file_stem(item.id)

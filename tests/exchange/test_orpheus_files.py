@@ -63,7 +63,7 @@ def test_every_kind_of_source_decodes_to_snac_s_own_audio(tmp_path, coded, snac,
     (tmp_path / "generated.txt").write_text(f"{json.dumps(generated)}\nnot ids\n")
     for source, options, length in [
         ("cuts.jsonl", [], coded.num_samples),
-        ("orpheus", [], 3 * 2048),
+        ("orpheus", [], coded.num_samples),
         ("pairs.pt", ["--snac", snac.config.model], 3 * 2048),
         ("generated.txt", ["--snac", snac.config.model], 3 * 2048),
     ]:
@@ -73,6 +73,13 @@ def test_every_kind_of_source_decodes_to_snac_s_own_audio(tmp_path, coded, snac,
         assert (len(audio), rate) == (length, 24000)
         np.testing.assert_allclose(audio, expected[:length], atol=1e-3)
     assert all(each in caplog.text for each in ("UNTRAINED", "unfinished frame", "'generated-2' is left out"))
+
+
+def test_rows_without_their_repeated_frames_decode_to_what_is_left(tmp_path, snac):
+    cut = answer(tmp_path, "a", "Hello", random_codes(2)[[0, 0, 0, 1]], **snac.provenance())
+    export_orpheus([cut], OrpheusDataset(tokenizer(), remove_repeated_frames=True), tmp_path / "out")
+    run("decode", tmp_path / "out", tmp_path / "listen")
+    assert soundfile.info(tmp_path / "listen" / "a.wav").frames == 2 * 2048
 
 
 def test_decode_refuses_other_weights_an_unknown_id_and_a_damaged_file(tmp_path, coded):
@@ -92,8 +99,8 @@ def test_items_with_one_id_are_decoded_to_files_of_their_own(tmp_path, snac_chec
     assert lengths == {"a.wav": 2048, "a+2.wav": 4096}
 
 
-@pytest.mark.parametrize("version", [1, 2])
-def test_an_export_of_each_format_keeps_opening(tmp_path, snac, version):
+@pytest.mark.parametrize(("version", "length"), [(1, 2 * 2048), (2, round(1.3 * 2048))])
+def test_an_export_of_each_format_keeps_opening(tmp_path, snac, version, length):
     """Format 1 is as the first release wrote it. The files are never regenerated."""
     path = Path(__file__).parents[1] / "fixtures" / "orpheus-exports" / f"format-{version}.parquet"
     (item,) = in_parquet([path], IdMeaning())
@@ -101,7 +108,7 @@ def test_an_export_of_each_format_keeps_opening(tmp_path, snac, version):
     assert (codes.ravel().tolist(), codec.model) == (list(range(14)), "hubertsiuzdak/snac_24khz")
     shutil.copy(path, tmp_path / "train.parquet")
     run("decode", tmp_path, tmp_path / "listen", "--snac", snac.config.model)
-    assert soundfile.info(tmp_path / "listen" / "clip.wav").frames == 2 * 2048
+    assert soundfile.info(tmp_path / "listen" / "clip.wav").frames == length
 
     again = answer(tmp_path, "clip", "Hello", codes)
     assert export_orpheus([again], OrpheusDataset(tokenizer()), tmp_path).files == [tmp_path / "train.parquet"]

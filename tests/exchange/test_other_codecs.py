@@ -33,7 +33,7 @@ def test_every_kind_of_source_decodes_with_no_word_about_the_codec(tmp_path, mim
 
     whole_frames = 7 * 1920
     for source, options, length in [
-        ("orpheus", [], whole_frames),
+        ("orpheus", [], 12000),
         ("data", [], 12000),
         ("pairs.pt", [], whole_frames),
         ("imported", [], whole_frames),
