@@ -172,9 +172,9 @@ def writing_jsonl(path: Path) -> Iterator[Callable[[dict[str, Any]], object]]:
         yield lambda row: stream.write(json_line(row))
 
 
-def compressing(file: BinaryIO) -> io.BufferedWriter:
+def compressing(file: BinaryIO, level: int = 6) -> io.BufferedWriter:
     """A gzip stream into ``file``. Its header has no name or time, so that equal rows give equal bytes."""
-    return io.BufferedWriter(gzip.GzipFile("", "wb", 6, file, mtime=0), 1 << 16)
+    return io.BufferedWriter(gzip.GzipFile("", "wb", level, file, mtime=0), 1 << 16)
 
 
 def json_line(row: dict[str, Any]) -> bytes:

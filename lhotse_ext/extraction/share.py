@@ -11,13 +11,14 @@ from lhotse_ext.extraction.outcome import WorkerOutcome
 from lhotse_ext.extraction.progress import Progress, Summary
 from lhotse_ext.extraction.reading import Item
 from lhotse_ext.extraction.runners import Runner
+from lhotse_ext.store.drafts import changed_meanwhile
 from lhotse_ext.store.inputs import Input
 from lhotse_ext.store.job import Job
 from lhotse_ext.store.kept import is_kept, kept_key
 from lhotse_ext.store.keys import KEY, audio_key, find_keys, needs_rendering, pack_keys, rendered_path, unpack_key
 from lhotse_ext.store.lookup import Locations
 from lhotse_ext.store.moved_audio import link_moved_audio
-from lhotse_ext.store.rows import as_cut, row_or_cut
+from lhotse_ext.store.rows import as_cut, id_of, row_or_cut
 
 _log = logging.getLogger(__name__)
 
@@ -62,6 +63,7 @@ class Share:
             with closing(Progress(float(durations[to_do].sum()), show_progress)) as progress:
                 outcome = runner.run(self.job, self._items(to_do), progress)
             summary.elapsed += time.monotonic() - began
+            self._refuse_changed_files(to_do)
         for suspects in outcome.suspects.values():
             _log.warning("%s", suspects)
 
@@ -97,6 +99,17 @@ class Share:
             if key != unpack_key(self.keys[index]):
                 self.keys[index], fields = bytes.fromhex(key), self.wanted
             yield Item(cut, key, tuple(fields))
+
+    def _refuse_changed_files(self, worked_on: np.ndarray) -> None:
+        """A file that was still being written may have given only a part of its audio.
+
+        The cuts of a CutSet are slow to read once more, so they are checked while the manifest is written.
+        """
+        worked_on = worked_on & self.cuts.from_manifests()[self.numbers]
+        cuts = self.cuts.read(row_or_cut, self._mask_of(worked_on))
+        for (_, cut), key in zip(cuts, self.keys[worked_on], strict=True):
+            if audio_key(cut, self.job.folder) != unpack_key(key):
+                raise changed_meanwhile(id_of(cut))
 
     def _has_key(self, among: np.ndarray) -> np.ndarray:
         selected = np.zeros(len(self.keys), bool)

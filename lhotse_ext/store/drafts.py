@@ -26,9 +26,10 @@ from lhotse_ext.store.job import Job
 from lhotse_ext.store.kept import is_kept
 from lhotse_ext.store.keys import audio_key, needs_rendering, rendered_path, unpack_key
 from lhotse_ext.store.lookup import Locations
-from lhotse_ext.store.rows import Row, encode_row, row_of, row_or_cut, stored_fields
+from lhotse_ext.store.rows import Row, encode_row, id_of, row_of, row_or_cut, stored_fields
 
 _PIECE_CUTS = 20_000  # About a second of work.
+_LEVEL = 4  # At gzip's usual 6, compressing would take longer than anything else here.
 
 
 @dataclass
@@ -37,7 +38,8 @@ class Drafts:
 
     :param locations: where each of the job's fields is stored.
     :param included: a mask of the cuts that were not rejected.
-    :param to_check: a mask of the cuts whose keys are worked out again, in case their audio has changed meanwhile.
+    :param own: a mask of the cuts whose keys this process worked out. Those that come from a CutSet are checked
+        against their keys, because a lazy CutSet may give other cuts each time.
     :ivar in_memory: how many cuts had data in memory, which a manifest cannot hold.
     """
 
@@ -46,7 +48,7 @@ class Drafts:
     keys: np.ndarray
     locations: dict[str, Locations]
     included: np.ndarray
-    to_check: np.ndarray
+    own: np.ndarray
     in_memory: int = 0
 
     def write(self, part: str, path: Path, advance: Callable[[int], object]) -> None:
@@ -92,9 +94,9 @@ class Drafts:
                 pass
             return content
         buffer = io.BytesIO()
-        with compressing(buffer) as stream:
+        with compressing(buffer, _LEVEL) as stream:
             stream.writelines(self._lines(entries))
-        if saved and len(self.cuts.manifests) == len(self.cuts.numbers):  # No later run could use a CutSet's.
+        if saved and self.cuts.manifests.keys() == self.cuts.numbers.keys():  # No later run could use a CutSet's.
             with replacing(saved) as scratch:
                 scratch.write_bytes(buffer.getbuffer())
         return buffer.getvalue()
@@ -103,10 +105,9 @@ class Drafts:
         for number, entry in entries:
             cut = row_or_cut(entry)
             key = unpack_key(self.keys[number])
-            has_changed = self._checked[number] and audio_key(cut, self.job.folder) != key
+            if self._checked[number] and audio_key(cut, self.job.folder) != key:
+                raise changed_meanwhile(id_of(cut))
             row = cut if isinstance(cut, dict) else self._row(cut, key)
-            if has_changed:
-                raise changed_meanwhile(row["id"])
             if not self._kept[number]:
                 self._attach(row, number)
             yield encode_row(row)
@@ -117,7 +118,7 @@ class Drafts:
 
     @cached_property
     def _checked(self) -> np.ndarray:
-        return self.to_check & ~self._kept
+        return self.own & ~self._kept & ~self.cuts.from_manifests()
 
     def _row(self, cut: Cut, key: str) -> Row:
         if needs_rendering(cut):

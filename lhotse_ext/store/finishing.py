@@ -34,7 +34,7 @@ class Work:
 
     :param wanted: the fields of this run. Those of earlier runs are attached to the cuts that have them.
     :param failures: why some keys have no arrays.
-    :param own: a mask of the cuts whose keys this process worked out before its models ran.
+    :param own: a mask of the cuts whose keys this process worked out.
     """
 
     wanted: Sequence[str]

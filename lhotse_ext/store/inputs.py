@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack
 from itertools import chain, compress, count, repeat
 from pathlib import Path
-from typing import Any, BinaryIO, TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 from lhotse import CutSet
@@ -14,7 +14,7 @@ from lhotse.cut import Cut
 from lhotse.lazy import LazyManifestIterator
 from xxhash import xxh3_128
 
-from lhotse_ext.errors import DataError
+from lhotse_ext.errors import ConfigError, DataError
 from lhotse_ext.store.manifests import UNREADABLE
 from lhotse_ext.store.rows import lines_of, outline
 
@@ -36,9 +36,10 @@ class Input:
     def __init__(self, parts: Mapping[str, CutSet], files: ExitStack) -> None:
         self._parts = parts
         self.manifests = {part: path for part, cuts in parts.items() if (path := _manifest_of(cuts))}
-        self._files: dict[str, BinaryIO] = {
-            part: files.enter_context(path.open("rb")) for part, path in self.manifests.items()
-        }
+        try:
+            self._files = {part: files.enter_context(path.open("rb")) for part, path in self.manifests.items()}
+        except OSError as error:
+            raise ConfigError(f"Cannot open {error.filename}: {error.strerror}.") from error
         self.numbers: dict[str, range] = {}
         durations, digest = array.array("d"), xxh3_128()
         for part in parts:
@@ -85,6 +86,11 @@ class Input:
     def everything(self) -> np.ndarray:
         """The mask that selects every cut."""
         return np.ones(len(self), bool)
+
+    def from_manifests(self) -> np.ndarray:
+        """The mask of the cuts that are read as lines."""
+        lengths = [len(numbers) for numbers in self.numbers.values()]
+        return np.repeat([part in self.manifests for part in self.numbers], lengths)
 
     def _entries(self, part: str) -> Iterator[bytes | Cut]:
         if part in self.manifests:

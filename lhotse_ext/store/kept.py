@@ -13,7 +13,7 @@ from lhotse.cut import Cut
 
 from lhotse_ext.store.job import Job
 from lhotse_ext.store.keys import needs_rendering, pack_keys
-from lhotse_ext.store.rows import Row, local_file, row_of, stored_fields
+from lhotse_ext.store.rows import Row, local_file, row_of, sources_of, stored_fields
 
 #: What such a cut has in place of a key, if it has all the fields that were asked for and if it has not.
 COMPLETE, INCOMPLETE = "f" * 24, "e" * 24
@@ -24,8 +24,9 @@ def kept_key(cut: Cut | Row, job: Job, wanted: Collection[str]) -> str | None:
     custom = cut.get("custom") if isinstance(cut, dict) else cut.custom
     if not custom or needs_rendering(cut) or not any(f"{name}_info" in custom for name in custom):
         return None
-    files = _audio_files(cut)
-    if files is not None and all(map(os.path.exists, files)):
+    sources = sources_of(cut)
+    files = [path for source in sources if (path := local_file(source["type"], source["source"]))]
+    if sources and all(map(os.path.exists, files)):
         return None
     if not isinstance(cut, dict) and cut.is_in_memory:
         return None
@@ -34,7 +35,7 @@ def kept_key(cut: Cut | Row, job: Job, wanted: Collection[str]) -> str | None:
     if not shards or any(shard.parent in job.overwritten_folders for shard in shards.values()):
         return None
     is_finished_here = any(name in job.fields and shards[name].parent == job.shard_folder(name) for name in shards)
-    if files is not None and not is_finished_here:  # Its own manifest still has it, so nothing is lost.
+    if sources and not is_finished_here:  # The manifest that it comes from still has it, so nothing is lost.
         return None
     return COMPLETE if all(name in shards for name in wanted) else INCOMPLETE
 
@@ -43,14 +44,3 @@ def is_kept(keys: np.ndarray) -> np.ndarray:
     """A mask of the ``keys`` that stand for such cuts."""
     complete, incomplete = pack_keys([COMPLETE, INCOMPLETE])
     return (keys == complete) | (keys == incomplete)
-
-
-def _audio_files(cut: Cut | Row) -> list[str] | None:
-    """The local files that hold a cut's audio, or None if it has no recording."""
-    if isinstance(cut, dict):
-        sources = cut["recording"]["sources"] if cut.get("recording") else None
-    else:
-        sources = [vars(source) for source in cut.recording.sources] if cut.has_recording else None
-    if sources is None:
-        return None
-    return [path for source in sources if (path := local_file(source["type"], source["source"]))]

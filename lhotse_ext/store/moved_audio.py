@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
+from lhotse.cut import Cut
 
 from lhotse_ext.store.digests import record_digests, records_with
 from lhotse_ext.store.folder import manifest_path
@@ -16,7 +17,7 @@ from lhotse_ext.store.job import Job
 from lhotse_ext.store.keys import audio_key, key_before_move, pack_keys, unpack_key
 from lhotse_ext.store.lookup import Locations
 from lhotse_ext.store.manifests import UNREADABLE
-from lhotse_ext.store.rows import Row, lines_of, outline, row_or_cut
+from lhotse_ext.store.rows import Row, id_of, lines_of, outline, row_or_cut, sources_of
 
 
 def link_moved_audio(job: Job, cuts: Input, mask: np.ndarray) -> bool:
@@ -49,7 +50,7 @@ def _moves(job: Job, cuts: Input, mask: np.ndarray, part: str) -> Iterator[tuple
     present = {}
     for _, cut in cuts.read(row_or_cut, mask, part):
         if path := _only_file(cut):
-            present[cut["id"] if isinstance(cut, dict) else cut.id] = path, audio_key(cut, job.folder)
+            present[id_of(cut)] = path, audio_key(cut, job.folder)
     for row in _rows_among(manifest, present):
         old_path, (new_path, new_key) = _only_file(row), present[row["id"]]
         if not old_path or old_path == new_path or audio_key(_with_file(row, new_path), job.folder) != new_key:
@@ -70,12 +71,9 @@ def _rows_among(manifest: Path, ids: dict[str, tuple[str, str]]) -> Iterator[Row
         return
 
 
-def _only_file(cut: object) -> str | None:
+def _only_file(cut: Row | Cut) -> str | None:
     """The path of a cut's audio, if that is one file."""
-    if isinstance(cut, dict):
-        sources = (cut.get("recording") or {}).get("sources", [])
-    else:
-        sources = [vars(each) for each in getattr(getattr(cut, "recording", None), "sources", [])]
+    sources = sources_of(cut)
     return sources[0]["source"] if len(sources) == 1 and sources[0]["type"] == "file" else None
 
 

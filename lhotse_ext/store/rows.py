@@ -9,6 +9,7 @@ from typing import Any, BinaryIO, Literal
 
 import msgspec
 from lhotse.cut import Cut
+from lhotse.cut.data import DataCut
 from lhotse.cut.set import deserialize_cut
 
 from lhotse_ext.audio.tars import split_member
@@ -106,6 +107,18 @@ def row_or_cut(entry: bytes | Cut) -> Row | Cut:
 def row_of(cut: Cut) -> Row:
     """The row that a manifest would hold for ``cut``."""
     return decode_row(json_line(cut.to_dict()))
+
+
+def id_of(cut: Row | Cut) -> str:
+    return cut["id"] if isinstance(cut, dict) else cut.id
+
+
+def sources_of(cut: Row | Cut) -> list[Row]:
+    """The audio sources of a cut's recording. A mixed cut has none of its own."""
+    if isinstance(cut, dict):
+        return cut["recording"]["sources"] if cut.get("recording") else []
+    has_recording = isinstance(cut, DataCut) and cut.has_recording
+    return [vars(source) for source in cut.recording.sources] if has_recording else []
 
 
 def stored_fields(row: Row) -> dict[str, Row]:
