@@ -16,6 +16,7 @@ from lhotse_ext.store.job import open_job
 from lhotse_ext.store.keys import audio_key
 from lhotse_ext.store.shards import committed
 from lhotse_samplers import SingleCutSampler
+from tests.extraction.kit import assert_fresh, run
 
 FORMAT_1 = Path(__file__).parent / "fixtures" / "format-1"
 EXPECTED = json.loads((FORMAT_1 / "expected.json").read_text())
@@ -45,6 +46,15 @@ def test_a_format_1_job_can_be_continued(folder, extractors):
     fields = {name: extractors[name].provenance() | {"weights": stored[name]["weights"]} for name in stored}
     job = open_job(folder, fields, [""], overwrite=False)
     assert [len(committed(job.shard_folder(name))) for name in ("whisper", "snac")] == [5, 5]
+
+
+def test_a_folder_with_digests_is_recognised_after_a_checkout(tmp_path):
+    """Git keeps no modification times, so only the digests of the samples can tell that this audio is the same."""
+    folder = shutil.copytree(FORMAT_1.with_name("format-1-with-digests"), tmp_path / "extraction")
+    (manifest,) = relocate(folder)
+    result, computed = run(manifest, folder)
+    assert computed == 0 and not (folder / "before-extraction").exists()
+    assert_fresh(result, count=2)
 
 
 def test_keys_and_hashes_stay_as_in_format_1(monkeypatch):

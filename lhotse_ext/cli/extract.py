@@ -8,9 +8,10 @@ from typing import Any
 
 import click
 
-from lhotse_ext.cli.corpus_options import corpus_options
+from lhotse_ext.cli.corpus_options import CORPUS, corpus_options
 from lhotse_ext.cli.extractor_options import extractor_options
-from lhotse_ext.corpora import CorpusOptions, read_corpus
+from lhotse_ext.corpora import CorpusOptions
+from lhotse_ext.corpora.preparing import staged_corpus
 from lhotse_ext.errors import ConfigError
 from lhotse_ext.extraction.api import launch
 from lhotse_ext.extraction.options import Options
@@ -19,7 +20,7 @@ from lhotse_ext.files import user_path
 
 
 @click.command()
-@click.argument("cuts", type=click.Path(exists=True, path_type=Path))
+@click.argument("cuts", type=CORPUS)
 @click.argument("output_dir", type=click.Path(file_okay=False, path_type=Path))
 @extractor_options
 @click.option(
@@ -66,8 +67,7 @@ def extract(
     """
     output_dir, how = user_path(output_dir), Options(**launch_options)
     how.find_rank()  # A wrong rank is refused before a large corpus is read.
-    corpus = read_corpus(cuts, options)
-    with _dask_client(scheduler) as client:
+    with _dask_client(scheduler) as client, staged_corpus(cuts, options, output_dir) as corpus:
         summary = launch(corpus.parts, extractors, output_dir, replace(how, executor=client), corpus.rejected)
     click.echo(summary)
 

@@ -42,19 +42,20 @@ def run_job(
     for name, provenance in fields.items():
         if Provenance(provenance).untrained:
             _log.warning("The field %r comes from UNTRAINED weights: it does not represent the audio.", name)
-    with ExitStack() as files:
+    with ExitStack() as files, _explaining_write_errors(folder):
         reports = Reports(Job(folder, fields), rank.world_size)
         cuts = Input(parts, files)
-        with _explaining_write_errors(folder):
-            job = open_job(folder, fields, parts, options.overwrite)
-            reports.withdraw(rank.rank)
-            launch = _Launch(job, cuts, runner, rank, options, rejected, reports, Summary(folder, list(fields)))
-            launch.run()
+        job = open_job(folder, fields, parts, options.overwrite)
+        reports.withdraw(rank.rank)
+        launch = _Launch(job, cuts, runner, rank, options, rejected, reports, Summary(folder, list(fields)))
+        launch.run()
     return launch.summary
 
 
 @dataclass
 class _Launch:
+    """A rank does its share and reports it. The one that finds every rank's report writes the manifests."""
+
     job: Job
     cuts: Input
     runner: Runner

@@ -41,8 +41,9 @@ class Job:
         return Job(self.folder, {**read_fields(job_path(self.folder)), **self.fields})
 
     def holds(self, shard: Path) -> bool:
-        """Whether ``shard`` is one that an extraction into this folder computed, with any settings."""
-        return shard.parent.parent == self.folder / "shards" and shard.parent.name.rpartition("-")[0] in self.fields
+        """Whether an extraction into this folder computed ``shard``, even if the folder has moved since."""
+        is_of_a_field = shard.parent.name.rpartition("-")[0] in self.fields
+        return is_of_a_field and (self.folder / "shards" / shard.parent.name / shard.name).exists()
 
     @cached_property
     def overwritten_folders(self) -> set[Path]:

@@ -1,0 +1,166 @@
+"""Running again keeps what was added to a manifest, and the cuts whose fields cannot be computed again."""
+
+import json
+import math
+import shutil
+
+import numpy as np
+import pytest
+from lhotse import CutSet
+from lhotse.utils import fastcopy
+
+from lhotse_ext import DataError, load_field
+from lhotse_ext.store.fields import attach
+from lhotse_ext.store.shards import ready_made_shard, store_arrays
+from tests.extraction.kit import as_manifest, assert_fresh, change_one_sample, edit, rows, run
+
+WORDS = {"word": [["Text", 0.0, 0.2, None]]}
+
+
+@pytest.fixture
+def corpus(cuts, tmp_path):
+    return as_manifest(cuts, tmp_path / "corpus.jsonl.gz")
+
+
+@pytest.fixture
+def manifest(corpus, tmp_path):
+    run(corpus, tmp_path / "out")
+    return tmp_path / "out/cuts.jsonl.gz"
+
+
+def add_words(content):
+    for row in content:
+        row["supervisions"][0]["alignment"] = WORDS
+
+
+def with_words(manifest):
+    return [row["id"] for row in rows(manifest) if row["supervisions"][0].get("alignment") == WORDS]
+
+
+def copies(manifest):
+    return {path.read_bytes() for path in manifest.parent.glob("before-extraction/*")}
+
+
+@pytest.mark.parametrize("of_first_release", [False, True])
+def test_word_times_survive_the_same_run_and_a_new_field(cuts, corpus, manifest, of_first_release):
+    if of_first_release:
+        shutil.rmtree(manifest.parent / "written")
+    edit(manifest, add_words)
+    aligned = manifest.read_bytes()
+    for source in (corpus, cuts):
+        run(source, manifest.parent)
+        assert manifest.read_bytes() == aligned and not copies(manifest)
+    assert_fresh(run(corpus, manifest.parent, ["b"])[0], "b")
+    assert len(with_words(manifest)) == 6 and copies(manifest) == {aligned}
+
+
+def test_edits_survive_a_run_on_the_manifest_itself_and_then_on_the_corpus(corpus, manifest):
+    edit(manifest, add_words)
+    run(manifest, manifest.parent, ["b"])
+    run(corpus, manifest.parent, ["a", "b", "c"])
+    assert len(with_words(manifest)) == 6
+
+
+def test_edits_and_changes_in_the_corpus_are_merged(corpus, manifest, tmp_path, caplog):
+    def change_manifest(content):
+        add_words(content)
+        content[0]["supervisions"][0]["text"] = "Mended here"
+        content[3]["custom"]["score"] = 0.5
+        return content[:5]
+
+    def change_corpus(content):
+        content[1]["supervisions"][0]["text"] = "Mended there"
+        content[3]["supervisions"][0]["speaker"] = "Ann"
+
+    edit(manifest, change_manifest)
+    edited = manifest.read_bytes()
+    edit(corpus, change_corpus)
+    change_one_sample(tmp_path / "audio/clip2.wav")
+    result = list(run(corpus, manifest.parent)[0])
+    assert_fresh(result)
+    assert [cut.supervisions[0].text for cut in result[:2]] == ["Mended here", "Mended there"]
+    assert (result[3].score, result[3].supervisions[0].speaker) == (0.5, "Ann")
+    assert with_words(manifest) == ["clip0", "clip3", "clip4"]  # The others have another text or audio, or none.
+    assert copies(manifest) == {edited} and "before-extraction" in caplog.text
+
+
+def test_what_the_corpus_drops_is_not_taken_for_an_edit(corpus, manifest):
+    edit(corpus, lambda content: content[0].update(custom={"score": 1}))
+    run(corpus, manifest.parent)
+    edit(manifest, add_words)
+    edit(corpus, lambda content: content[0].update(custom={}))
+    assert not run(corpus, manifest.parent)[0][0].has_custom("score") and len(with_words(manifest)) == 6
+
+
+def test_a_damaged_manifest_is_written_again_and_kept(corpus, manifest):
+    damaged = manifest.read_bytes()[:-200]
+    manifest.write_bytes(damaged)
+    assert_fresh(run(corpus, manifest.parent)[0])
+    assert copies(manifest) == {damaged}
+
+
+def test_values_that_json_lacks_come_through(cuts, tmp_path):
+    cuts[0].custom = {"score": math.nan, "note": None}
+    cuts[1].custom = {"name": "caf\udce9"}
+    cuts[2].custom = {"name": "北京"}
+    (corpus := tmp_path / "corpus.jsonl").write_text("".join(json.dumps(cut.to_dict()) + "\n\n" for cut in cuts))
+    result = list(run(corpus, tmp_path / "out")[0])
+    assert math.isnan(result[0].score) and [cut.name for cut in result[1:3]] == ["caf\udce9", "北京"]
+
+
+def test_finished_cuts_stay_while_their_audio_is_offline(manifest, tmp_path, caplog):
+    before = rows(manifest)
+    shutil.copytree(tmp_path / "audio", tmp_path / "away")
+    for number in range(1, 6):
+        (tmp_path / f"audio/clip{number}.wav").unlink()
+    run(manifest, manifest.parent)
+    assert rows(manifest) == before
+    result, _ = run(manifest, manifest.parent, ["b"])
+    assert [cut.has_custom("b") for cut in result] == [True] + [False] * 5 and "5 cut(s) have no audio" in caplog.text
+    (tmp_path / "audio/clip0.wav").unlink()
+    with pytest.raises(DataError, match=r"No cut could be extracted\. 6 cut\(s\) have no audio"):
+        run(manifest, manifest.parent, ["c"])
+    shutil.copytree(tmp_path / "away", tmp_path / "audio", dirs_exist_ok=True)
+    result, computed = run(manifest, manifest.parent, ["a", "b"])
+    assert computed == 5
+    assert_fresh(result, "b")
+
+
+def test_a_cut_that_leaves_its_own_manifest_leaves_a_copy(manifest, tmp_path):
+    before = manifest.read_bytes()
+    (tmp_path / "audio/clip0.wav").write_text("not audio")
+    assert_fresh(run(manifest, manifest.parent)[0], count=5)
+    assert copies(manifest) == {before}
+
+
+@pytest.mark.parametrize("as_files", [False, True])
+def test_answers_that_have_codes_in_place_of_audio_keep_them_and_their_questions(cuts, tmp_path, as_files):
+    codes, shard = np.arange(14, dtype=np.int16).reshape(2, 7), ready_made_shard(tmp_path / "out", "codes")
+    store_arrays(shard, {"key": codes})
+    bare = [fastcopy(cut, recording=None) for cut in cuts]
+    answers = [attach(cut, "a", shard, "key", codes.shape, {"frame_shift": 0.5}) for cut in bare[:5]] + bare[5:]
+    parts = {"source": cuts, "target": CutSet.from_cuts(answers)}
+    if as_files:
+        parts = {name: CutSet.from_file(as_manifest(part, tmp_path / f"{name}.jsonl")) for name, part in parts.items()}
+    result, _ = run(parts, tmp_path / "out", ["a", "b"], remove_unused=True)
+    assert_fresh(result["source"], count=5)
+    assert [load_field(cut, "a").tolist() for cut in result["target"]] == [codes.tolist()] * 5
+
+
+@pytest.mark.parametrize(
+    "content", [{"format": 1}, {"fields": {}}, {"format": 1, "fields": []}, {"format": 1, "fields": {"z": {}}}, []]
+)
+def test_a_job_file_that_lacks_something_is_explained(corpus, manifest, content):
+    (manifest.parent / "job.json").write_text(json.dumps(content))
+    with pytest.raises(DataError, match=r"job\.json is damaged"):
+        run(corpus, manifest.parent)
+
+
+@pytest.mark.parametrize("shape", [[0, 441], [], None, ["3", 441]])
+def test_a_shard_list_with_an_impossible_shape_is_named_and_computed_again(corpus, manifest, shape, caplog):
+    (listing,) = manifest.parent.glob("shards/*/*.json")
+    content = json.loads(listing.read_text())
+    content["arrays"][next(iter(content["arrays"]))] = shape
+    listing.write_text(json.dumps(content))
+    assert_fresh(run(corpus, manifest.parent)[0])
+    assert f"{listing.with_suffix('.h5')} is missing or damaged" in caplog.text
