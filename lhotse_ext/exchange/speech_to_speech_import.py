@@ -42,12 +42,9 @@ def import_speech_to_speech(
     paths = [user_path(each) for each in ([files] if isinstance(files, str | os.PathLike) else files)]
     folder = user_path(output_dir).resolve()
     outcome = Outcome([manifest_path(folder, side) for side in SIDES])
-    if folder.is_dir():
-        occupied = (job_path(folder), rejections_path(folder), *cut_manifests(folder).values())
-        if taken := next((path for path in occupied if path.exists()), None):
-            raise ConfigError(f"{taken} exists already. Import into a new folder.")
     pairs: dict[str, tuple[MonoCut, MonoCut]] = {}
     with writing_in(folder):
+        _take_folder(folder, outcome.files)
         shards = _Shards(folder)
         for path in paths:
             for index, item in enumerate(load_pt_list(path)):
@@ -63,6 +60,20 @@ def import_speech_to_speech(
     return outcome
 
 
+def _take_folder(folder: Path, manifests: list[Path]) -> None:
+    """Refuse a folder that holds a dataset, and clear away what an interrupted import left in it."""
+    pattern = ready_made_shard(folder, "imported-*")
+    abandoned = list(pattern.parent.glob(pattern.name))
+    if abandoned:  # The import may have got as far as its manifests.
+        abandoned += manifests
+    present = [job_path(folder), rejections_path(folder), *cut_manifests(folder).values()]
+    for path in present:
+        if path.exists() and path not in abandoned:
+            raise ConfigError(f"{path} exists already. Import into a new folder.")
+    for path in abandoned:
+        path.unlink(missing_ok=True)
+
+
 class _Shards:
     """Puts arrays into files of a bounded size, and attaches them to cuts.
 
@@ -72,9 +83,6 @@ class _Shards:
     def __init__(self, folder: Path) -> None:
         self._folder = folder
         self.provenance: dict[str, dict[str, Any]] = {}
-        pattern = ready_made_shard(folder, "imported-*")
-        for abandoned in pattern.parent.glob(pattern.name):  # An import was interrupted before its manifests.
-            abandoned.unlink()
         self._begin()
 
     def _begin(self) -> None:

@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+from unittest.mock import patch
 
 import pytest
 import torch
@@ -19,6 +20,7 @@ from lhotse_ext import (
     import_speech_to_speech,
 )
 from lhotse_ext.errors import Rejection
+from lhotse_ext.exchange.outcome import Outcome
 from lhotse_ext.store.folder import read_rejections, write_rejections
 from tests.spoken import answer, pairs, random_codes, run, tokenizer
 
@@ -66,8 +68,8 @@ def test_the_next_run_removes_what_a_killed_one_left(tmp_path, commands):
     for number, (arguments, name) in enumerate(commands):
         folder = tmp_path / f"out{number}"
         folder.mkdir()
-        with pytest.MonkeyPatch.context() as patch, pytest.raises(FileNotFoundError):
-            patch.setattr(os, "getpid", lambda: ended.pid)
+        with pytest.MonkeyPatch.context() as monkeypatch, pytest.raises(FileNotFoundError):
+            monkeypatch.setattr(os, "getpid", lambda: ended.pid)
             with files.replacing(folder / "file") as scratch:
                 pass
         scratch.write_bytes(b"half")
@@ -99,3 +101,11 @@ def test_import_leaves_another_dataset_s_rejections_alone(tmp_path):
     write_rejections(tmp_path, [Rejection("a", "It is silent.")])
     assert "Import into a new folder" in run("import", tmp_path / "in.pt", tmp_path, status=2)
     assert list(read_rejections(tmp_path)) == [Rejection("a", "It is silent.")]
+
+
+def test_an_import_that_stopped_after_its_manifests_can_be_run_again(tmp_path):
+    torch.save([{"whisper_features": torch.ones(2, 8), "snac_tokens": [0] * 7}], tmp_path / "in.pt")
+    with patch.object(Outcome, "list_left_out", side_effect=KeyboardInterrupt):
+        run("import", tmp_path / "in.pt", tmp_path / "out", status=130)
+    assert "Wrote 1 item" in run("import", tmp_path / "in.pt", tmp_path / "out")
+    assert len(list(tmp_path.glob("out/**/*.h5"))) == 1
