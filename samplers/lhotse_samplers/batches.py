@@ -1,4 +1,4 @@
-"""Runs of batches, and how a sequence of items is packed into one."""
+"""Runs of batches, and how a sequence of items is divided into one."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from lhotse_samplers.budget import Budget, Costs
 class Batches:
     """Consecutive batches: batch ``i`` is ``items[bounds[i]:bounds[i + 1]]``.
 
-    An item stands for one cut or pair. Only the source that made it knows what it is.
+    An item stands for one cut or pair. Only the input that made it knows what it is.
     """
 
     items: np.ndarray
@@ -45,39 +45,41 @@ class Batches:
         return self.items[self.bounds[index] : self.bounds[index + 1]]
 
     def between(self, start: int, stop: int) -> Batches:
-        """The batches from ``start`` up to ``stop``, or up to the last one."""
+        """Return the batches from ``start`` up to ``stop``, or up to the last one."""
         bounds = self.bounds[start : stop + 1]
         return Batches(self.items[bounds[0] : bounds[-1]], bounds - bounds[0])
 
     def after(self, count: int) -> Batches:
-        """What is left without the first ``count`` items, which may end inside a batch."""
+        """Return what is left without the first ``count`` items, which may end inside a batch."""
         return Batches(self.items[count:], np.concatenate(([0], self.bounds[self.bounds > count] - count)))
 
     def reordered(self, order: np.ndarray) -> Batches:
-        """The same batches, with batch ``order[i]`` in place ``i``."""
+        """Return the same batches, with batch ``order[i]`` in place ``i``."""
         sizes = self.sizes[order]
         moves = self.bounds[order] - (np.cumsum(sizes) - sizes)
         return Batches.of_sizes(self.items[np.arange(len(self.items)) + np.repeat(moves, sizes)], sizes)
 
 
-def pack(count: int, costs: Costs, budget: Budget, until: int) -> list[int]:
+def fill_in_order(count: int, costs: Costs, budget: Budget, until: int, stops: np.ndarray | None = None) -> list[int]:
     """Fill batches greedily from ``count`` items, in order, and return their sizes.
 
     An item that breaks a limit by itself gets a batch of its own.
 
     :param until: no batch starts at or after this item.
+    :param stops: for a batch that starts at each item, the item at which it has to end.
     """
     ordinals = np.arange(1.0, count + 1)
     sizes: list[int] = []
     start, span = 0, 64
     while start < until:
-        room = min(count - start, budget.max_cuts or count)
+        stop = count if stops is None else int(stops[start])
+        room = min(stop - start, budget.max_cuts or count)
         size = span = min(span, room)
         for cost, limit in costs:
             ahead = cost[start : start + span]
             loads = np.maximum.accumulate(ahead) * ordinals[:span] if budget.strict else ahead.cumsum()
             size = min(size, int(loads.searchsorted(limit, "right")))
-        if size < span or span == room:  # else everything in sight fits: look further ahead
+        if size < span or span == room:  # Otherwise everything in sight fits, so look further ahead.
             sizes.append(max(size, 1))
             start += sizes[-1]
         span = 2 * size + 16

@@ -38,6 +38,8 @@ class Budget:
     max_cuts: int | None
     strict: bool
     quadratic_duration: float | None
+    #: Whether a batch is one row that is filled as far as can be. Its limits then hold for sums.
+    pack: bool = False
 
     @classmethod
     def from_options(cls, options: Mapping[str, Any], sides: int) -> Budget:
@@ -46,18 +48,21 @@ class Budget:
         max_cuts = options.get("max_cuts")
         if max_cuts is not None:
             max_cuts = whole_number("max_cuts", max_cuts, least=1)
-        elif not limits:
-            raise ValueError(
-                f"Nothing limits the size of a batch: pass max_{SIDE_NAMES[sides][0]}duration (seconds), "
-                "max_cuts or another finite max_* limit."
-            )
+        pack = bool(options.get("pack"))
+        if pack and not limits:
+            raise ValueError(f"pack=True needs the size of a row: pass max_{SIDE_NAMES[sides][-1]}tokens, for example.")
         quadratic = _positive("quadratic_duration", options.get("quadratic_duration"))
         if quadratic is not None and all(length.unit != "duration" for length, _ in limits):
             raise ValueError("quadratic_duration only changes a limit on duration: set one, or leave it out.")
-        return cls(sides, limits, max_cuts, bool(options.get("strict", True)), quadratic)
+        strict = bool(options.get("strict", True)) and not pack
+        return cls(sides, limits, max_cuts, strict, quadratic, pack)
+
+    @property
+    def has_limit(self) -> bool:
+        return bool(self.limits) or self.max_cuts is not None
 
     def options(self) -> dict[str, Any]:
-        """The inverse of :meth:`from_options`, in plain types and without defaults."""
+        """Undo :meth:`from_options`. The result has plain types and leaves out defaults."""
         options: dict[str, Any] = {}
         for length, limit in self.limits:
             name = f"max_{SIDE_NAMES[self.sides][length.side]}{length.unit}"
@@ -67,22 +72,24 @@ class Budget:
             options["max_cuts"] = self.max_cuts
         if self.quadratic_duration is not None:
             options["quadratic_duration"] = self.quadratic_duration
-        if not self.strict:
+        if self.pack:
+            options["pack"] = True
+        elif not self.strict:
             options["strict"] = False
         return options
 
     def __str__(self) -> str:
-        return ", ".join(f"{name}={value}" for name, value in self.options().items())
+        return ", ".join(f"{name}={value}" for name, value in self.options().items()) or "no limit"
 
     def grouping_lengths(self) -> list[Length]:
-        """The length that each side is grouped by: its first limited one, else its duration."""
+        """Return the length that each side is grouped by: its first limited one, else its duration."""
         return [
             next((length for length, _ in self.limits if length.side == side), Length(side))
             for side in range(self.sides)
         ]
 
     def costs(self, items: np.ndarray, measure: Measure) -> Costs:
-        """What each of ``items`` counts for under each limit."""
+        """Return what each of ``items`` counts for under each limit."""
         costs = []
         for length, limit in self.limits:
             cost = measure(items, length)
@@ -92,16 +99,17 @@ class Budget:
         return costs
 
     def fill(self, batch: np.ndarray, measure: Measure, *, one_more: bool = False) -> float:
-        """The share of its tightest limit that a batch uses; above 1 it breaks that limit.
+        """Return the share of its tightest limit that a batch uses. Above 1 it breaks that limit.
 
         :param one_more: count the batch as if it held its longest cut once more.
         """
-        count = len(batch) + one_more
+        count = len(batch) + 1 if one_more else len(batch)
         shares = [count / self.max_cuts] if self.max_cuts else []
         for cost, limit in self.costs(batch, measure):
-            load = count * cost.max() if self.strict else cost.cumsum()[-1] + one_more * cost.max()
+            extra = cost.max() if one_more else 0.0
+            load = count * cost.max() if self.strict else cost.cumsum()[-1] + extra
             shares.append(float(load / limit))
-        return max(shares)
+        return max(shares, default=0.0)
 
 
 def whole_number(name: str, value: Any, least: int | None = None) -> int:

@@ -1,10 +1,10 @@
-"""Several indexes read as one table of cuts, and two tables joined by id."""
+"""The indexes of several manifests read as one, and two of those joined by id."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 from lhotse.cut import Cut
@@ -13,16 +13,20 @@ from lhotse_samplers.budget import Length
 from lhotse_samplers.index import FileIndex, ListIndex
 
 _IDS_NAMED = 5
+Example = TypeVar("Example")
 
 
 class CutIndex:
     """Cuts with distinct ids that can be measured without building them, and read by row.
 
     :param parts: manifest files and lists of cuts, one after the other.
+    :param lengths: the lengths that will be asked for. A manifest that is new gives them all in one reading.
     """
 
-    def __init__(self, parts: Sequence[Path | Sequence[Cut]]) -> None:
-        self._parts = [FileIndex(part) if isinstance(part, Path) else ListIndex(part) for part in parts]
+    def __init__(self, parts: Sequence[Path | Sequence[Cut]], lengths: Sequence[Length]) -> None:
+        self._parts = [FileIndex(part, lengths) if isinstance(part, Path) else ListIndex(part) for part in parts]
+        #: Whether some cuts are the user's own objects, rather than built anew each time that they are read.
+        self.holds_cuts = not all(isinstance(part, Path) for part in parts)
         self._starts = np.cumsum([0, *map(len, self._parts)])
         self._columns: dict[Length, np.ndarray] = {}
         self._refuse_duplicates()
@@ -48,28 +52,23 @@ class CutIndex:
     def read(self, rows: np.ndarray) -> list[Cut]:
         if len(self._parts) == 1:
             return self._parts[0].read(rows)
-        owners = self._owners(rows)
-        cuts = {
-            owner: iter(self._parts[owner].read(rows[owners == owner] - self._starts[owner]))
-            for owner in set(owners.tolist())
-        }
-        return [next(cuts[owner]) for owner in owners.tolist()]
-
-    def _owners(self, rows: np.ndarray) -> np.ndarray:
-        return np.searchsorted(self._starts, rows, "right") - 1
+        return read_from_parts(rows, self._starts, lambda part, own_rows: self._parts[part].read(own_rows))
 
     def _refuse_duplicates(self) -> None:
         hashes = self.id_hashes()
         ordered = np.sort(hashes)
         repeats = ordered[1:][ordered[1:] == ordered[:-1]]
-        for value in hashes[np.isin(hashes, repeats)] if len(repeats) else ():
+        if not len(repeats):
+            return
+        for value in hashes[np.isin(hashes, repeats)]:
             rows = np.flatnonzero(hashes == value)[:2]
             first, second = self.read(rows)
-            if first.id != second.id:  # two ids with one hash
+            if first.id != second.id:  # Two ids have the same hash.
                 continue
+            owners = np.searchsorted(self._starts, rows, "right") - 1
             places = [
                 f"cut {row - self._starts[owner] + 1} of {self._parts[owner].name}"
-                for row, owner in zip(rows, self._owners(rows), strict=True)
+                for row, owner in zip(rows, owners, strict=True)
             ]
             raise ValueError(
                 f"Duplicate cut id {first.id!r}: {places[0]} and {places[1]} "
@@ -78,8 +77,17 @@ class CutIndex:
             )
 
 
+def read_from_parts(
+    rows: np.ndarray, starts: np.ndarray, read: Callable[[int, np.ndarray], Iterable[Example]]
+) -> list[Example]:
+    """Read rows of parts that begin at ``starts``, with one call of ``read(part, its own rows)`` for each part."""
+    owners = np.searchsorted(starts, rows, "right") - 1
+    found = {owner: iter(read(owner, rows[owners == owner] - starts[owner])) for owner in set(owners.tolist())}
+    return [next(found[owner]) for owner in owners.tolist()]
+
+
 def join(source: CutIndex, target: CutIndex) -> np.ndarray | None:
-    """The target's row for each of the source's, or None if the two are in the same order."""
+    """Return the target's row for each of the source's, or None if the two are in the same order."""
     source_ids, target_ids = source.id_hashes(), target.id_hashes()
     if np.array_equal(source_ids, target_ids):
         return None
@@ -94,10 +102,10 @@ def join(source: CutIndex, target: CutIndex) -> np.ndarray | None:
     return rows
 
 
-def _unmatched(table: CutIndex, rows: np.ndarray, side: str, other_side: str, other: CutIndex) -> str:
+def _unmatched(index: CutIndex, rows: np.ndarray, side: str, other_side: str, other: CutIndex) -> str:
     if not len(rows):
         return ""
-    ids = ", ".join(repr(cut.id) for cut in table.read(rows[:_IDS_NAMED]))
+    ids = ", ".join(repr(cut.id) for cut in index.read(rows[:_IDS_NAMED]))
     more = f" and {len(rows) - _IDS_NAMED} more" if len(rows) > _IDS_NAMED else ""
     return f"{len(rows)} {side} ids are missing from the {other_side} ({other.name}): {ids}{more}. "
 

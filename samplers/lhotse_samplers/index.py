@@ -1,4 +1,4 @@
-"""Length columns and row -> cut, for one manifest file or one list of cuts."""
+"""The lengths and the cuts of one manifest file, or of one list of cuts, by row."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ _STAMP_BYTES = 1 << 14
 
 
 def row_blocks(count: int) -> Iterator[np.ndarray]:
-    """All rows, in pieces that are small enough to hold as cuts."""
+    """Yield all rows, in pieces that are small enough to hold as cuts."""
     return (np.arange(start, min(start + 512, count)) for start in range(0, count, 512))
 
 
@@ -48,14 +48,18 @@ class ListIndex:
 
 
 class FileIndex:
-    """A ``.jsonl`` or ``.jsonl.gz`` manifest, through the cache. Keeps no manifest open between reads."""
+    """A ``.jsonl`` or ``.jsonl.gz`` manifest, through the cache. It keeps no file open between reads."""
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, lengths: Sequence[Length]) -> None:
         self.name = str(path)
-        self._path = path.parent.resolve() / path.name  # a link keeps its name, which tells the format
+        #: The lengths that are read whenever the manifest has to be scanned.
+        self._lengths = sorted(length._replace(side=0) for length in lengths if length.unit != "duration")
+        #: Columns that were read along with another, until they are asked for.
+        self._unsaved: dict[Length, np.ndarray] = {}
+        self._path = path.parent.resolve() / path.name  # A link keeps its name, which tells the format.
         self._stamp = _stamp(self._path)
         self._entry = self._fetch()
-        self._contents = _contents(self._entry)
+        self._contents = _contents(self._entry.arrays)
 
     def __len__(self) -> int:
         return len(self.id_hashes())
@@ -64,21 +68,22 @@ class FileIndex:
         return self._entry.arrays["id"]
 
     def column(self, length: Length) -> np.ndarray:
-        """One length of every cut. Those other than duration are cached when first asked for."""
+        """Return one length of every cut. Those other than duration are cached when first asked for."""
         if length.unit == "duration":
             return self._entry.arrays["duration"]
+        length = length._replace(side=0)
 
         def build(_: BinaryIO) -> dict[str, np.ndarray]:
-            column = np.empty(len(self), "<f8")
-            for rows in row_blocks(len(self)):
-                cuts = self.read(rows)
-                try:
-                    column[rows] = [length_of(cut, length) for cut in cuts]
-                except ValueError as error:
-                    raise ValueError(f"{self.name}: {error}") from error
+            others = [other for other in self._lengths if other != length]
+            arrays, (column, *other_columns) = scan(self._path, None, [length, *others])
+            if _contents(arrays) != self._contents:
+                raise self._changed()
+            self._unsaved = dict(zip(others, other_columns, strict=True))
             return {"length": column}
 
-        return cache.fetch(f"{self._path}\0{length.unit}\0{length.field}", self._stamp, build).arrays["length"]
+        if length in self._unsaved:
+            return self._save_column(length, self._unsaved.pop(length))
+        return cache.fetch(self._column_name(length), self._stamp, build).arrays["length"]
 
     def read(self, rows: np.ndarray) -> list[Cut]:
         cuts = []
@@ -98,22 +103,33 @@ class FileIndex:
 
     def _fetch(self, damaged: str | None = None) -> cache.Entry:
         def build(copy: BinaryIO) -> dict[str, np.ndarray]:
-            columns = scan(self._path, copy)
+            arrays, columns = scan(self._path, copy, self._lengths)
             if _stamp(self._path) != self._stamp:
                 raise ValueError(f"{self.name} changed while it was indexed. Wait until it is fully written.")
-            return columns
+            for length, column in zip(self._lengths, columns, strict=True):
+                self._save_column(length, column)
+            return arrays
 
         return cache.fetch(str(self._path), self._stamp, build, damaged=damaged)
 
     def _reopen(self, damaged: str | None = None) -> None:
         stamp, self._stamp = self._stamp, _stamp(self._path)
         entry = self._fetch(damaged)
-        if _contents(entry) != self._contents:
+        if _contents(entry.arrays) != self._contents:
             self._stamp = stamp
-            raise RuntimeError(
-                f"{self.name} has changed since the sampler was made. Put the old file back, or make a new sampler."
-            )
+            raise self._changed()
         self._entry = entry
+
+    def _changed(self) -> RuntimeError:
+        return RuntimeError(
+            f"{self.name} has changed since the sampler was made. Put the old file back, or make a new sampler."
+        )
+
+    def _column_name(self, length: Length) -> str:
+        return f"{self._path}\0{length.unit}\0{length.field}"
+
+    def _save_column(self, length: Length, column: np.ndarray) -> np.ndarray:
+        return cache.fetch(self._column_name(length), self._stamp, lambda _: {"length": column}).arrays["length"]
 
     def _checked_lines(self, rows: np.ndarray) -> list[bytes]:
         lines = self._lines(rows)
@@ -126,7 +142,7 @@ class FileIndex:
         return lines
 
     def _lines(self, rows: np.ndarray) -> list[bytes] | None:
-        """The rows' text, or None if it is not what was indexed."""
+        """Return the rows' text, or None if it is not what was indexed."""
         starts, sizes, crcs = (self._entry.arrays[name][rows].tolist() for name in ("start", "size", "crc"))
         lines = []
         try:
@@ -139,12 +155,12 @@ class FileIndex:
         return lines if list(map(zlib.crc32, lines)) == crcs else None
 
 
-def _contents(entry: cache.Entry) -> int:
-    return zlib.crc32(entry.arrays["crc"].data)
+def _contents(arrays: dict[str, np.ndarray]) -> int:
+    return zlib.crc32(arrays["crc"].data)
 
 
 def _stamp(path: Path) -> str:
-    """Changes whenever the file does. Its two ends stand in where timestamps are coarse."""
+    """Return a text that changes whenever the file does. Timestamps can be coarse, so it covers the two ends too."""
     with path.open("rb") as file:
         status = os.fstat(file.fileno())
         head = file.read(_STAMP_BYTES)

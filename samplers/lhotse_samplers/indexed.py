@@ -1,141 +1,172 @@
-"""A source whose lengths are all known: it plans the whole epoch, and reads only the cuts asked for."""
+"""An input whose lengths are all known: it plans the whole epoch, and reads only the cuts asked for."""
 
 from __future__ import annotations
 
-import hashlib
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
 from lhotse.cut import Cut
 
 from lhotse_samplers.batches import Batches
-from lhotse_samplers.budget import Budget, Length
-from lhotse_samplers.cut_index import CutIndex, join
-from lhotse_samplers.grouping import window_size
+from lhotse_samplers.budget import Length
+from lhotse_samplers.constant_length import ATTEMPTS, TRIAL_EPOCHS, fit, kept_batches
+from lhotse_samplers.corpus import Corpus
+from lhotse_samplers.grouping import packing_window_size, window_size
 from lhotse_samplers.hashing import derive_key, permutation
-from lhotse_samplers.index import row_blocks
-from lhotse_samplers.plan import Settings, plan_epoch
-from lhotse_samplers.state import Fingerprint, Position, other_data
-from lhotse_samplers.steps import Step, deal_to_the_end, even_out
+from lhotse_samplers.plan import Planner
+from lhotse_samplers.position import Fingerprint, Position, Settings, other_data
+from lhotse_samplers.selection import Selection
+from lhotse_samplers.steps import Ending, Step, deal_to_the_end, even_out
 
 
 class IndexedInput:
-    """One table, or two joined by id. An item is a row number of the first."""
+    """One corpus, whose cuts each come once an epoch. An item is one of its rows."""
 
-    def __init__(self, tables: list[CutIndex]) -> None:
-        self._indexes = tables
-        self._target_rows = join(*tables) if len(tables) == 2 else None
-        self._kept: np.ndarray | None = None
+    def __init__(self, corpora: list[Corpus]) -> None:
+        self.corpora = corpora
         self._memo: dict[str, tuple[Any, Any]] = {}
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_memo": {}}
 
     @property
-    def num_cuts(self) -> int:
-        return len(self._indexes[0]) - self.rejected
-
-    @property
     def rejected(self) -> int:
-        return 0 if self._kept is None else len(self._kept) - int(np.count_nonzero(self._kept))
+        return self._remember("rejected", None, lambda: sum(len(each) - each.num_kept for each in self.corpora))
 
-    def filter(self, predicate: Callable[[Cut], bool]) -> None:
-        """Ask ``predicate`` about every cut that is still in, once and for all epochs."""
-        kept = np.ones(len(self._indexes[0]), dtype=bool) if self._kept is None else self._kept.copy()
-        for block in row_blocks(len(kept)):
-            rows = block[kept[block]]
-            kept[rows] = [all(map(predicate, example)) for example in zip(*self.read(rows), strict=True)]
-        self._kept, self._memo = kept, {}
+    def num_cuts(self, settings: Settings, position: Position) -> int:
+        """Return the number of items in the position's epoch."""
+        return len(self.corpora[0]) - self.rejected
+
+    def keep(self, rule: Selection | Callable[[Cut], bool], corpus: str | None = None) -> None:
+        """Keep only the cuts that pass, once and for all epochs."""
+        self.corpora[0].kept = self.corpora[0].passing(rule)
+        self._memo = {}
 
     def measure(self, items: np.ndarray, length: Length) -> np.ndarray:
-        return self._indexes[length.side].column(length)[self._rows(items, length.side)]
+        return self.corpora[0].measure(items, length)
 
     def read(self, items: np.ndarray) -> list[list[Cut]]:
-        """The cuts of each side."""
-        return [table.read(self._rows(items, side)) for side, table in enumerate(self._indexes)]
+        """Return the cuts of each side."""
+        return self.corpora[0].read(items)
 
     def checksum(self, items: np.ndarray) -> int:
-        return 0  # the fingerprint covers every cut
+        return 0  # The fingerprint covers every cut.
 
-    def fingerprint(self, budgets: Iterable[Budget]) -> Fingerprint:
-        """Identify all that a plan under these budgets depends on. Paths and formats play no part."""
-        durations = {Length(side) for side in range(len(self._indexes))}
-        lengths = sorted(durations.union(length for budget in budgets for length, _ in budget.limits))
-
-        def compute() -> Fingerprint:
-            count = len(self._indexes[0])
-            columns = (self.measure(np.arange(count), length).astype("<f8", copy=False) for length in lengths)
-            return {
-                "input": "indexed",
-                "number of cuts": count,
-                "ids or their order": _digest([self._indexes[0].id_hashes()]),
-                "durations or other lengths": _digest(columns),
-                "cuts that pass filter()": f"{self.num_cuts}/{_digest([self._kept])}"
-                if self._kept is not None and self.rejected
-                else "all",
-            }
-
-        return self._remember("fingerprint", lengths, compute)
+    def fingerprint(self, settings: Settings, position: Position) -> Fingerprint:
+        """Identify all the data that the position's plan depends on."""
+        lengths = sorted(set().union(*(stage.lengths() for stage in position.stage_settings(settings))))
+        return self._remember("fingerprint", lengths, lambda: self._identify(lengths))
 
     def steps(self, settings: Settings, position: Position, world_size: int) -> Iterator[Step]:
-        """The steps after ``position``."""
-        return deal_to_the_end(self._rest(settings, position), self.measure, settings, world_size)
+        """Yield the steps after ``position``."""
+        return deal_to_the_end(self.ending(settings, position, world_size), world_size)
 
-    def remaining_steps(self, settings: Settings, position: Position, world_size: int) -> int:
-        kept, _ = even_out(self._rest(settings, position), self.measure, settings, world_size)
-        return -(-len(kept) // world_size)
+    def ending(self, settings: Settings, position: Position, world_size: int) -> Ending:
+        """Return the batches after ``position``, made into whole steps."""
+        if position.cuts_in_epoch > (count := self.num_cuts(settings, position)):
+            raise other_data(f"it is {position.cuts_in_epoch} cuts into an epoch of {count}")
+        rest = self._plan(settings, position).after(position.cuts)
+        is_fitted = position.constant_length and not position.earlier
+        return even_out(rest, self.measure, settings, world_size, last_is_spare=is_fitted)
 
     def remaining_duration(self, settings: Settings, position: Position) -> float:
-        """In seconds, of the first side."""
+        """Return the seconds after ``position``, of the first side."""
 
         def compute() -> np.ndarray:
-            durations = self.measure(self.plan(settings, position).items, Length())
+            durations = self.measure(self._plan(settings, position).items, Length())
             return np.append(durations[::-1].cumsum()[::-1], 0.0)
 
-        key = (settings, position.epoch, position.earlier)
-        return float(self._remember("durations", key, compute)[position.cuts])
+        return float(self._remember("durations", _plan_key(settings, position), compute)[position.cuts])
 
-    def plan(self, settings: Settings, position: Position) -> Batches:
-        """All batches of the position's epoch, since the limits last changed."""
+    def constant_count(self, settings: Settings) -> int:
+        """Return the number of batches that every epoch has when the length is constant."""
+        counts = self._remember("constant counts", None, dict)
+        if settings not in counts:
+            counts[settings] = self._count_from_trials(settings)
+        return counts[settings]
+
+    def set_constant_count(self, settings: Settings, count: int) -> None:
+        """Take the number from a saved state, which spares a resumed run the trial epochs."""
+        self._remember("constant counts", None, dict)[settings] = count
+
+    # Planning
+
+    def _plan(self, settings: Settings, position: Position) -> Batches:
+        """Return all batches of the position's epoch since the limits or weights last changed."""
 
         def compute() -> Batches:
-            count = len(self._indexes[0])
-            key = derive_key("cuts", settings.seed, position.epoch)
-            items = permutation(count, key) if settings.shuffle else np.arange(count)
-            if self._kept is not None:
-                items = items[self._kept[items]]
-            if not len(items):
-                return Batches.join([])
+            stages, epoch = position.stage_settings(settings), position.epoch
+            if position.constant_length:
+                plan = fit(self._attempts(stages[0], epoch), self.constant_count(stages[0]), stages[0], self.measure)
+            else:
+                plan = self._first_stage(stages[0], epoch)
+            used: list[np.ndarray] = []
+            for number, ended in enumerate(position.earlier, start=1):
+                used.append(plan.items[: ended.cuts])
+                items = plan.items[ended.cuts :]
+                if stages[number].weighting != ended.weighting:
+                    items = self._draw_rest(stages[0], stages[number], epoch, np.concatenate(used))
+                plan = self._batch(items, self._draw(stages[0], epoch), stages[number], epoch, number)
+            return plan
 
-            def window_for(budget: Budget) -> int:
-                if settings.buffer_size is not None:
-                    return settings.buffer_size
-                return window_size(items, self.measure, budget) if settings.shuffle else len(items)
+        return self._remember("plan", _plan_key(settings, position), compute)
 
-            runs = plan_epoch([items], self.measure, settings, position.epoch, position.earlier, window_for)
-            return Batches.join(list(runs))
+    def _first_stage(self, settings: Settings, epoch: int, attempt: int = 0) -> Batches:
+        items = self._draw(settings, epoch, attempt)
+        return self._batch(items, items, settings, epoch, stage=0)
 
-        return self._remember("plan", (settings, position.epoch, position.earlier), compute)
+    def _batch(self, items: np.ndarray, whole_epoch: np.ndarray, settings: Settings, epoch: int, stage: int) -> Batches:
+        if not len(items):
+            return Batches.join([])
+        if settings.buffer_size is not None:
+            size = settings.buffer_size
+        elif settings.budget.pack:
+            size = packing_window_size(items, self.measure, settings.budget)
+        else:
+            size = window_size(whole_epoch, self.measure, settings.budget) if settings.shuffle else len(whole_epoch)
+        return Batches.join(list(self._planner(settings, epoch, stage).batches([items], size)))
 
-    def _rows(self, items: np.ndarray, side: int) -> np.ndarray:
-        return items if side == 0 or self._target_rows is None else self._target_rows[items]
-
-    def _rest(self, settings: Settings, position: Position) -> Batches:
-        if position.cuts_in_epoch > self.num_cuts:
-            raise other_data(f"it is {position.cuts_in_epoch} cuts into an epoch of {self.num_cuts}")
-        return self.plan(settings, position).after(position.cuts)
+    def _trials(self, settings: Settings, epochs: range) -> Iterator[Batches]:
+        return (kept_batches(self._first_stage(settings, epoch), settings, self.measure) for epoch in epochs)
 
     def _remember(self, name: str, key: Any, compute: Callable[[], Any]) -> Any:
         """Keep the latest result of each kind."""
         if name not in self._memo or self._memo[name][0] != key:
-            self._memo.pop(name, None)  # free the old one first
+            self._memo.pop(name, None)  # This frees the old result before the new one is made.
             self._memo[name] = (key, compute())
         return self._memo[name][1]
 
+    # What a mixture does differently
 
-def _digest(arrays: Iterable[np.ndarray]) -> str:
-    digest = hashlib.sha256()
-    for array in arrays:
-        digest.update(array.data)
-    return digest.hexdigest()[:16]
+    def _identify(self, lengths: list[Length]) -> Fingerprint:
+        return {"input": "indexed", **self.corpora[0].fingerprint(lengths)}
+
+    def _planner(self, settings: Settings, epoch: int, stage: int) -> Planner:
+        return Planner(settings, epoch, stage, self.measure)
+
+    def _draw(self, settings: Settings, epoch: int, attempt: int = 0) -> np.ndarray:
+        """Return the epoch's items in the order in which they are batched. Each attempt has another order."""
+        kept = self.corpora[0].kept
+        if not settings.shuffle:
+            return np.flatnonzero(kept)
+        key = derive_key("cuts", settings.seed, epoch)
+        items = permutation(len(kept), derive_key(key, attempt) if attempt else key)
+        return items[kept[items]] if self.rejected else items
+
+    def _draw_rest(self, first: Settings, settings: Settings, epoch: int, used: np.ndarray) -> np.ndarray:
+        raise NotImplementedError("Only a mixture has weights that can change.")
+
+    def _count_from_trials(self, settings: Settings) -> int:
+        return max(map(len, self._trials(settings, range(TRIAL_EPOCHS if settings.shuffle else 1))))
+
+    def _attempts(self, settings: Settings, epoch: int) -> Iterator[Batches]:
+        """Yield plans for the epoch. The last are the trial epochs' own, of which one is sure to fit."""
+        for attempt in range(ATTEMPTS):
+            yield self._first_stage(settings, epoch, attempt)
+        for trial in range(TRIAL_EPOCHS):
+            yield self._first_stage(settings, trial)
+
+
+def _plan_key(settings: Settings, position: Position) -> tuple[Any, ...]:
+    return settings, position.epoch, position.earlier, position.constant_length

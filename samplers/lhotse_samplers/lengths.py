@@ -20,7 +20,7 @@ _REMEDIES = {
 
 
 def length_of(cut: Cut, length: Length) -> float:
-    """The cut's length in seconds, frames, samples or tokens. Reads no audio and no array.
+    """Return the cut's length in seconds, frames, samples or tokens, without reading audio or arrays.
 
     :raises ValueError: if the cut has no such length.
     """
@@ -34,7 +34,7 @@ def length_of(cut: Cut, length: Length) -> float:
 
 
 def _frames_of_field(cut: Cut, field: str) -> int:
-    """The most frames that reading the field gives: exact for a cut that spans its whole array.
+    """Return the most frames that reading the field gives. This is exact for a cut that spans its whole array.
 
     Lhotse counts with the array's frame shift. lhotse-ext's reader counts with the model's own, from
     ``<field>_info``, which can give a truncated or padded cut a frame more.
@@ -50,7 +50,7 @@ def _frames_of_field(cut: Cut, field: str) -> int:
     shift = info.get("frame_shift") if isinstance(info, dict) else None
     frames = seconds_to_frames(cut.duration, array.frame_shift)
     by_model = math.ceil(cut.duration / shift - 1e-6) if shift else 0
-    if not isinstance(cut, DataCut):  # mixed and padding cuts pad the array to their own duration
+    if not isinstance(cut, DataCut):  # Mixed and padding cuts pad the array to their own duration.
         return max(frames, by_model)
     offset = max(cut.start - array.start, 0.0)
     frames = min(frames, array.num_frames - seconds_to_frames(offset, array.frame_shift))

@@ -31,7 +31,7 @@ def find_rank(rank: int | None = None, world_size: int | None = None) -> Rank:
 
     :raises ValueError: if the rank is not below the world size, or the environment leaves it in doubt.
     """
-    has_group = dist.is_available() and dist.is_initialized()
+    has_group = has_process_group()
     if world_size is None:
         world_size = dist.get_world_size() if has_group else _launched_world_size()
     world_size = whole_number("world_size", world_size, least=1)
@@ -47,6 +47,10 @@ def find_rank(rank: int | None = None, world_size: int | None = None) -> Rank:
         )
     local_rank = _variable("LOCAL_RANK")
     return Rank(rank, world_size, _srun_task().local_rank if local_rank is None else local_rank)
+
+
+def has_process_group() -> bool:
+    return dist.is_available() and dist.is_initialized()
 
 
 def _launched_world_size() -> int:

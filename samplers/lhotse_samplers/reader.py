@@ -15,8 +15,8 @@ from lhotse.cut import Cut
 from lhotse.dataset.sampling.base import attach_dataloading_info, mark_as_duplicate
 
 from lhotse_samplers.inputs import SamplerInput
-from lhotse_samplers.plan import Settings
-from lhotse_samplers.state import Position
+from lhotse_samplers.position import Position, Settings
+from lhotse_samplers.ranks import Rank
 from lhotse_samplers.steps import Step, empty_epoch
 from lhotse_samplers.streamed import CHECKSUM_MODULUS
 
@@ -37,17 +37,22 @@ class Reader(Iterator[tuple[Batch, Progress]]):
 
     def __init__(
         self,
-        source: SamplerInput,
+        cuts: SamplerInput,
         settings: Settings,
         position: Position,
-        world_size: int,
-        rank: int,
+        ranks: Rank,
         transforms: Sequence[Callable[[Batch], Batch]],
     ) -> None:
-        self.process = os.getpid()
-        self._input, self._settings, self._position = source, settings, position
-        self._world_size, self._rank, self._transforms = world_size, rank, transforms
-        self._steps = iter(()) if position.finished else source.steps(settings, position, world_size)
+        self.process, self.ranks = os.getpid(), ranks
+        self._input, self._settings, self._position = cuts, settings, position
+        self._world_size, self._rank, self._transforms = ranks.world_size, ranks.rank, transforms
+        if not settings.budget.has_limit and not position.finished:
+            warnings.warn(
+                "Nothing limits the size of a batch, so all cuts form one. Pass max_cuts or another max_* limit, "
+                "or load a state that has limits.",
+                stacklevel=5,
+            )
+        self._steps = iter(()) if position.finished else cuts.steps(settings, position, ranks.world_size)
         self._warned_of_long_cut = False
 
     def __next__(self) -> tuple[Batch, Progress]:
@@ -57,9 +62,10 @@ class Reader(Iterator[tuple[Batch, Progress]]):
                 self._explain_empty_epoch()
             raise StopIteration
         items, earlier_copies = step.share(self._rank)
-        self._position = self._after(step)  # first, since the user's functions may change the cuts
+        self._position = self._after(step)  # This comes first, since the user's functions may change the cuts.
         batch = self._build(items, earlier_copies)
-        return batch, Progress(self._position, len(items), len(step.dropped) if step.dropped else 0)
+        dropped_batches = int(np.count_nonzero(step.dropped.sizes)) if step.dropped else 0
+        return batch, Progress(self._position, len(items), dropped_batches)
 
     def _after(self, step: Step) -> Position:
         repeated = self._world_size - len(step.batches)
@@ -85,7 +91,7 @@ class Reader(Iterator[tuple[Batch, Progress]]):
             self._warn_if_too_long(items, sides[0][0])
         if earlier_copies:
             sides = [[_duplicate(cut, earlier_copies - 1) for cut in cuts] for cuts in sides]
-        batch: Batch = CutSet(sides[0]) if len(sides) == 1 else tuple(map(CutSet, sides))
+        batch = as_batch(sides)
         for transform in self._transforms:
             batch = transform(batch)
         for cuts in batch if isinstance(batch, tuple) else (batch,):
@@ -100,7 +106,7 @@ class Reader(Iterator[tuple[Batch, Progress]]):
             self._warned_of_long_cut = True
             warnings.warn(
                 f"Cut {cut.id!r} alone exceeds the limits ({budget}), so it forms a batch of its own, as "
-                "will any other such cut. Raise the limits, or remove long cuts with filter().",
+                "will any other such cut. Raise the limits, or remove long cuts with select().",
                 stacklevel=5,
             )
 
@@ -109,6 +115,11 @@ class Reader(Iterator[tuple[Batch, Progress]]):
         if self._settings.drop_last:
             raise ValueError(message)
         warnings.warn(message, stacklevel=4)
+
+
+def as_batch(sides: list[list[Cut]]) -> Batch:
+    """Return a CutSet, or a tuple of two for pairs."""
+    return CutSet(sides[0]) if len(sides) == 1 else tuple(map(CutSet, sides))
 
 
 def _duplicate(cut: Cut, number: int) -> Cut:

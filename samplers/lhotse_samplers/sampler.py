@@ -5,14 +5,15 @@ from __future__ import annotations
 from collections.abc import Mapping
 
 from lhotse_samplers.base import PlannedSampler
-from lhotse_samplers.inputs import Cuts
+from lhotse_samplers.mixture import Cuts, Mixture
 
 
 class SingleCutSampler(PlannedSampler):
     """Yields one :class:`~lhotse.CutSet` for each batch of this rank.
 
-    Every cut comes once an epoch, and every rank gets the same number of batches. Give at least one
-    limit; all that are given hold. A cut that alone breaks one forms its own batch, with a warning.
+    Every cut comes once an epoch, and every rank gets the same number of batches. All limits that are
+    given hold. A cut that alone breaks one forms its own batch, with a warning. A sampler without limits
+    takes them from the state that it loads, or else yields all cuts as one batch, with a warning.
 
     Example::
 
@@ -23,8 +24,8 @@ class SingleCutSampler(PlannedSampler):
             for batch in loader:
                 ...
 
-    :param cuts: a CutSet or the path of a manifest. Eager CutSets, JSON Lines files and chains of them
-        are indexed; any other lazy CutSet is streamed.
+    :param cuts: a CutSet, the path of a manifest or a :class:`Mixture`. Eager CutSets, JSON Lines files and
+        chains of them are indexed; any other lazy CutSet is streamed.
     :param max_duration: the most seconds in a batch.
     :param max_frames: the most frames of ``cut.features`` in a batch, or the most for each named
         field, as in ``{"snac": 7000}``.
@@ -39,13 +40,17 @@ class SingleCutSampler(PlannedSampler):
         varied batches. By default chosen from the data, and 20,000 for a stream.
     :param drop_last: leave out an unfilled last batch, and last batches too few to go round the ranks.
     :param seed: the same on every rank.
-    :param world_size: the number of ranks. By default from ``WORLD_SIZE`` or ``torch.distributed``, else 1.
-    :param rank: this process's rank. By default from ``RANK`` or ``torch.distributed``, else 0.
+    :param world_size: the number of ranks. By default the launcher's, which is looked up when it is needed.
+    :param rank: this process's rank. By default the launcher's. Processes that are given the same rank get
+        the same batches, as tensor parallelism needs.
+    :param pack: make each batch one row, filled as near to ``max_tokens`` (or another limit on length) as can
+        be. Limits then hold for the plain sum, and cuts are not grouped by length.
+    :param constant_length: give every epoch the same number of steps, by splitting a few batches.
     """
 
     def __init__(
         self,
-        cuts: Cuts,
+        cuts: Cuts | Mixture,
         *,
         max_duration: float | None = None,
         max_frames: int | Mapping[str, int] | None = None,
@@ -61,6 +66,8 @@ class SingleCutSampler(PlannedSampler):
         seed: int = 0,
         world_size: int | None = None,
         rank: int | None = None,
+        pack: bool = False,
+        constant_length: bool = False,
     ) -> None:
         limits = {
             "max_duration": max_duration,
@@ -70,6 +77,7 @@ class SingleCutSampler(PlannedSampler):
             "max_cuts": max_cuts,
             "strict": strict,
             "quadratic_duration": quadratic_duration,
+            "pack": pack,
         }
         super().__init__(
             [cuts],
@@ -81,6 +89,7 @@ class SingleCutSampler(PlannedSampler):
             seed=seed,
             world_size=world_size,
             rank=rank,
+            constant_length=constant_length,
         )
 
 
@@ -92,13 +101,15 @@ class CutPairsSampler(PlannedSampler):
     ``buffer_size`` is 40,000.
 
     :param source_cuts: a CutSet or the path of a manifest. Unshuffled batches follow its order.
+        It may also be a :class:`Mixture` whose corpora are ``(source, target)`` tuples, without ``target_cuts``.
     :param target_cuts: cuts with the same ids: in any order if both sides are indexed, else in the same.
+        If ``source_cuts`` is a Mixture of sources, this is a Mixture of their targets, with the same names.
     """
 
     def __init__(
         self,
-        source_cuts: Cuts,
-        target_cuts: Cuts,
+        source_cuts: Cuts | Mixture,
+        target_cuts: Cuts | Mixture | None = None,
         *,
         max_source_duration: float | None = None,
         max_target_duration: float | None = None,
@@ -118,6 +129,8 @@ class CutPairsSampler(PlannedSampler):
         seed: int = 0,
         world_size: int | None = None,
         rank: int | None = None,
+        pack: bool = False,
+        constant_length: bool = False,
     ) -> None:
         limits = {
             "max_source_duration": max_source_duration,
@@ -131,6 +144,7 @@ class CutPairsSampler(PlannedSampler):
             "max_cuts": max_cuts,
             "strict": strict,
             "quadratic_duration": quadratic_duration,
+            "pack": pack,
         }
         super().__init__(
             [source_cuts, target_cuts],
@@ -142,4 +156,5 @@ class CutPairsSampler(PlannedSampler):
             seed=seed,
             world_size=world_size,
             rank=rank,
+            constant_length=constant_length,
         )

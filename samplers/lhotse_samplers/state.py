@@ -1,52 +1,33 @@
-"""The resume state: its contents, its saved form and its checks."""
+"""The saved form of a sampler's state, and the checks on loading it."""
 
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass, fields, replace
-from typing import Annotated, Any
+from dataclasses import fields
+from typing import Annotated, Any, NamedTuple
 
 import msgspec
 
 from lhotse_samplers.budget import Budget
-from lhotse_samplers.plan import Settings, Stage, close_stage
+from lhotse_samplers.position import Fingerprint, Position, Settings, Stage, other_data
+from lhotse_samplers.weighting import Weighting
 
 FORMAT = "lhotse_samplers"
-VERSION = 1
 
-#: What identifies the data, by the words that an error uses for each part.
-Fingerprint = dict[str, int | str]
 _Count = Annotated[int, msgspec.Meta(ge=0)]
 
 
-@dataclass(frozen=True)
-class Position:
-    """How far all ranks together have come in an epoch."""
+class State(NamedTuple):
+    """What is saved."""
 
-    epoch: int = 0
-    #: The parts of this epoch that ran under other limits.
-    earlier: tuple[Stage, ...] = ()
-    #: Cuts handed out since then: the cursor into the plan.
-    cuts: int = 0
-    steps: int = 0
-    finished: bool = False
-    #: Identifies the cuts handed out, where the data as a whole cannot be identified.
-    checksum: int = 0
-    discarded: int = 0
-    repeated: int = 0
-
-    @property
-    def cuts_in_epoch(self) -> int:
-        return self.cuts + sum(stage.cuts for stage in self.earlier)
-
-    def leaving(self, budget: Budget) -> Position:
-        """The same point in the epoch, as the start of a plan under other limits than ``budget``."""
-        return replace(self, earlier=close_stage(self.earlier, Stage(budget, self.cuts)), cuts=0)
+    settings: Settings
+    position: Position
+    data: Fingerprint
+    #: If the position's epoch has a constant length, the number of batches that it was planned with.
+    constant_batches: int | None
 
 
-class _Saved(msgspec.Struct, forbid_unknown_fields=True):
-    """Version 1 of the saved form."""
-
+class _Version1(msgspec.Struct, forbid_unknown_fields=True):
     format: str
     version: int
     sides: int
@@ -67,81 +48,113 @@ class _Saved(msgspec.Struct, forbid_unknown_fields=True):
     repeated: _Count
 
 
-_SETTINGS = [field.name for field in fields(Settings) if field.name != "budget"]
-_COUNTERS = [field.name for field in fields(Position) if field.name != "earlier"]
+class _Version2(_Version1):
+    """This version also allows ``pack`` among the limits, and no limits at all."""
+
+    constant_batches: _Count | None
+    weighting: Weighting | None
+    #: The weighting of each earlier stage, or None where it is the present one.
+    earlier_weightings: list[Weighting | None]
 
 
-def write_state(settings: Settings, position: Position, data: Fingerprint) -> dict[str, Any]:
-    """The state as fresh dicts, lists, strings and numbers."""
-    saved = _Saved(
-        format=FORMAT,
-        version=VERSION,
-        sides=settings.budget.sides,
-        data=dict(data),
-        limits=settings.budget.options(),
-        earlier=_write_stages(position.earlier),
+_VERSIONS = {1: _Version1, 2: _Version2}
+_SETTINGS = [field.name for field in fields(Settings) if field.name not in ("budget", "weighting")]
+_COUNTERS = [field.name for field in fields(Position) if field.name not in ("earlier", "constant_length")]
+
+
+def write_state(contents: State) -> dict[str, Any]:
+    """Return the state as fresh dicts, lists, strings and numbers. It has the first version that can hold it."""
+    settings, position = contents.settings, contents.position
+    state = {
+        "format": FORMAT,
+        "version": 1,
+        "sides": settings.budget.sides,
+        "data": dict(contents.data),
+        "limits": settings.budget.options(),
+        "earlier": _write_stages(position.earlier),
         **{name: getattr(settings, name) for name in _SETTINGS},
         **{name: getattr(position, name) for name in _COUNTERS},
-    )
-    return msgspec.structs.asdict(saved)
+    }
+    if _needs_version_2(settings, position):
+        earlier = [None if stage.weighting == settings.weighting else stage.weighting for stage in position.earlier]
+        weightings = {"weighting": settings.weighting, "earlier_weightings": earlier}
+        state.update(msgspec.json.decode(msgspec.json.encode(weightings)))
+        state.update(version=2, constant_batches=contents.constant_batches)
+    return state
 
 
-def read_state(state: Any, sides: int) -> tuple[Settings, Position, Fingerprint]:
-    """The inverse of :func:`write_state`, for a sampler of single cuts (1) or of pairs (2)."""
+def read_state(state: Any, sides: int) -> State:
+    """Undo :func:`write_state`, for a sampler of single cuts (1) or of pairs (2)."""
     if not isinstance(state, Mapping) or state.get("format") != FORMAT:
         found = f"the keys {list(state)}" if isinstance(state, Mapping) else f"a {type(state).__name__}"
         raise ValueError(
             f"This is not the state of a lhotse_samplers sampler: got {found}. States of Lhotse's own "
             "samplers cannot be converted; start from an epoch's beginning with set_epoch()."
         )
-    if state.get("version") != VERSION:
+    if state.get("version") not in list(_VERSIONS):
         raise ValueError(
             f"The sampler state has format version {state.get('version')!r}, and this release reads "
-            f"version {VERSION}. Upgrade lhotse-ext."
+            f"versions up to {max(_VERSIONS)}. Upgrade lhotse-ext."
         )
     try:
-        saved = msgspec.convert(dict(state), _Saved)
-        budget = Budget.from_options(saved.limits, saved.sides)
-        earlier = _read_stages(saved.earlier, saved.sides)
+        saved = msgspec.convert(dict(state), _VERSIONS[state["version"]])
+        contents = _unpack(saved)
     except (msgspec.ValidationError, KeyError, ValueError) as error:
         raise ValueError(f"The sampler state is damaged ({error}). Load another checkpoint.") from error
     if saved.sides != sides:
         owner = "SingleCutSampler" if saved.sides == 1 else "CutPairsSampler"
         raise ValueError(f"The sampler state was saved by a {owner}. Load it into one.")
-    settings = Settings(budget, **{name: getattr(saved, name) for name in _SETTINGS})
-    return (settings, Position(earlier=earlier, **{name: getattr(saved, name) for name in _COUNTERS}), saved.data)
+    return contents
+
+
+def _needs_version_2(settings: Settings, position: Position) -> bool:
+    budgets = [stage.budget for stage in position.stage_settings(settings)]
+    has_new_limits = any(budget.pack or not budget.has_limit for budget in budgets)
+    return has_new_limits or position.constant_length or settings.weighting is not None
+
+
+def _unpack(saved: _Version1) -> State:
+    stages = _read_stages(saved.earlier, saved.sides)
+    weighting, constant_batches = None, None
+    if isinstance(saved, _Version2):
+        weighting, constant_batches = saved.weighting, saved.constant_batches
+        weightings = [each or weighting for each in saved.earlier_weightings]
+        stages = [stage._replace(weighting=each) for stage, each in zip(stages, weightings, strict=True)]
+    options = {name: getattr(saved, name) for name in _SETTINGS}
+    counters = {name: getattr(saved, name) for name in _COUNTERS}
+    settings = Settings(Budget.from_options(saved.limits, saved.sides), weighting=weighting, **options)
+    position = Position(earlier=tuple(stages), constant_length=constant_batches is not None, **counters)
+    if saved.version == 1 and _needs_version_2(settings, position):
+        raise ValueError("version 1 cannot have these limits")
+    if weighting is None and saved.data.get("input") == "mixture":
+        raise ValueError("the mixture's weights are missing")
+    return State(settings, position, saved.data, constant_batches)
 
 
 def _write_stages(stages: tuple[Stage, ...]) -> dict[str, list[Any]]:
-    """A list for each option, so that its name is written once."""
+    """Return a list for each option, so that its name is written once."""
     rows = [{"cuts": stage.cuts, **stage.budget.options()} for stage in stages]
     return {name: [row.get(name) for row in rows] for name in sorted(set().union(*rows))}
 
 
-def _read_stages(columns: dict[str, list[Any]], sides: int) -> tuple[Stage, ...]:
+def _read_stages(columns: dict[str, list[Any]], sides: int) -> list[Stage]:
     stages = []
     for values in zip(*columns.values(), strict=True):
         row = {name: value for name, value in zip(columns, values, strict=True) if value is not None}
         stages.append(Stage(Budget.from_options(row, sides), msgspec.convert(row["cuts"], _Count)))
-    return tuple(stages)
+    return stages
 
 
 def check_data(saved: Fingerprint, present: Fingerprint) -> None:
     """Refuse a state that was saved over other data, naming what differs."""
-    names = present if saved.get("input") == present["input"] else ["input"]
+    names = list(present | saved) if saved.get("input") == present["input"] else ["input"]
     differences = [
-        f"{name} (saved: {saved.get(name)}, now: {present[name]})" for name in names if saved.get(name) != present[name]
+        f"{name} (saved: {saved.get(name, 'absent')}, now: {present.get(name, 'absent')})"
+        for name in names
+        if saved.get(name) != present.get(name)
     ]
     if differences:
         raise other_data("they differ in " + "; ".join(differences))
-
-
-def other_data(reason: str) -> ValueError:
-    return ValueError(
-        f"The sampler state was saved over other data: {reason}. Give the sampler the same cuts in the same "
-        "order and call filter() as before, ahead of load_state_dict(); or leave the state out and start "
-        "from an epoch's beginning with set_epoch()."
-    )
 
 
 def overridden(own: Settings, saved: Settings) -> list[str]:
@@ -151,8 +164,10 @@ def overridden(own: Settings, saved: Settings) -> list[str]:
         for name in _SETTINGS
         if getattr(own, name) != getattr(saved, name)
     ]
-    if own.budget != saved.budget:
+    if own.budget != saved.budget and own.budget.has_limit:
         changes.append(
             f"{saved.budget} instead of {own.budget} (pass keep_limits=True to finish the epoch under the new limits)"
         )
+    if own.weighting and saved.weighting and own.weighting.options != saved.weighting.options:
+        changes.append(f"{saved.weighting} instead of {own.weighting} (pass keep_weights=True to go on with the new)")
     return changes

@@ -13,8 +13,8 @@ from typing import NamedTuple
 import numpy as np
 
 from lhotse_samplers.batches import Batches
-from lhotse_samplers.budget import Measure
-from lhotse_samplers.plan import Settings
+from lhotse_samplers.budget import Budget, Measure
+from lhotse_samplers.position import Settings
 
 
 class Step(NamedTuple):
@@ -26,9 +26,16 @@ class Step(NamedTuple):
     dropped: Batches | None = None
 
     def share(self, rank: int) -> tuple[np.ndarray, int]:
-        """The rank's items, and how many lower ranks have them too."""
+        """Return the rank's items, and how many lower ranks have them too."""
         copy, index = divmod(rank, len(self.batches))
         return self.batches.batch(index), copy
+
+
+class Ending(NamedTuple):
+    """All the batches that an epoch has left, split or dropped at its end so that they make whole steps."""
+
+    kept: Batches
+    dropped: Batches | None = None
 
 
 def deal(
@@ -50,36 +57,47 @@ def deal(
             yield Step(held.between(start, start + world_size))
         held = held.between(dealt, len(held))
     if held is not None:
-        yield from deal_to_the_end(held, measure, settings, world_size)
+        yield from deal_to_the_end(even_out(held, measure, settings, world_size), world_size)
 
 
-def deal_to_the_end(rest: Batches, measure: Measure, settings: Settings, world_size: int) -> Iterator[Step]:
+def deal_to_the_end(ending: Ending, world_size: int) -> Iterator[Step]:
     """Deal all the batches that the epoch has left."""
-    kept, dropped = even_out(rest, measure, settings, world_size)
+    kept, dropped = ending
     for start in range(0, len(kept), world_size):
         last = start + world_size >= len(kept)
         yield Step(kept.between(start, start + world_size), last, dropped if last else None)
 
 
-def even_out(rest: Batches, measure: Measure, settings: Settings, world_size: int) -> tuple[Batches, Batches | None]:
-    """Split or drop batches at the epoch's end until they make whole steps; return (kept, dropped)."""
+def even_out(
+    rest: Batches, measure: Measure, settings: Settings, world_size: int, *, last_is_spare: bool = False
+) -> Ending:
+    """Split or drop batches at the epoch's end until they make whole steps.
+
+    :param last_is_spare: the plan has set its last batch aside for ``drop_last``, however full it is.
+    """
     count = len(rest)
     if settings.drop_last and count:
-        count -= settings.budget.fill(rest.batch(count - 1), measure, one_more=True) <= 1
+        if last_is_spare or is_unfilled(rest.batch(count - 1), settings.budget, measure):
+            count -= 1
         count -= count % world_size
-        return rest.between(0, count), rest.between(count, len(rest))
+        return Ending(rest.between(0, count), rest.between(count, len(rest)))
     whole = count - count % world_size
     if whole == count:
-        return rest, None
+        return Ending(rest)
     tail = rest.between(whole, count)
     if len(tail.items) >= world_size:
-        sizes = [*rest.sizes[:whole].tolist(), *_split_evenly(tail.sizes.tolist(), world_size)]
-        return Batches.of_sizes(rest.items, sizes), None
+        sizes = [*rest.sizes[:whole].tolist(), *split_evenly(tail.sizes.tolist(), world_size)]
+        return Ending(Batches.of_sizes(rest.items, sizes))
     # The last batches have too few cuts to go round: take single cuts off earlier ones too.
     is_bound = np.zeros(len(rest.items) + 1, dtype=bool)
     is_bound[rest.bounds] = True
     is_bound[np.flatnonzero(~is_bound)[len(tail) - world_size :]] = True
-    return Batches(rest.items, np.flatnonzero(is_bound)), None
+    return Ending(Batches(rest.items, np.flatnonzero(is_bound)))
+
+
+def is_unfilled(batch: np.ndarray, budget: Budget, measure: Measure) -> bool:
+    """Whether the batch has room for one more cut as long as its longest."""
+    return budget.fill(batch, measure, one_more=True) <= 1
 
 
 def empty_epoch(settings: Settings, world_size: int, rejected: int) -> str:
@@ -89,11 +107,13 @@ def empty_epoch(settings: Settings, world_size: int, rejected: int) -> str:
             f"drop_last leaves the epoch empty: the cuts make fewer full batches ({settings.budget}) than "
             f"there are ranks ({world_size}). Lower the limits, or turn drop_last off."
         )
-    return f"The epoch is empty: {'filter() rejects every cut' if rejected else 'there are no cuts'}."
+    return f"The epoch is empty: {'filter() rejects every cut, or select() does' if rejected else 'there are no cuts'}."
 
 
-def _split_evenly(sizes: list[int], total: int) -> list[int]:
+def split_evenly(sizes: list[int], total: int) -> list[int]:
     """Split batches of these sizes into ``total`` non-empty ones, each about as often as the others."""
+    if total == len(sizes):
+        return sizes
     parts = [1] * len(sizes)
     queue = sorted((1, -size, index) for index, size in enumerate(sizes) if size > 1)
     for _ in range(total - len(sizes)):

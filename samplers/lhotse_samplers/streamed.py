@@ -1,4 +1,4 @@
-"""A source that can only be read from its start: it plans window by window, and resumes by replay."""
+"""An input that can only be read from its start: it plans window by window, and resumes by replay."""
 
 from __future__ import annotations
 
@@ -12,16 +12,18 @@ import numpy as np
 from lhotse import CutSet
 from lhotse.cut import Cut
 
-from lhotse_samplers.budget import Budget, Length
+from lhotse_samplers.batches import Batches
+from lhotse_samplers.budget import Length
 from lhotse_samplers.hashing import derive_key, permutation
 from lhotse_samplers.lazy import process_seed, repeats_ids, replayable, splits_itself
 from lhotse_samplers.lengths import length_of
-from lhotse_samplers.plan import Settings, plan_epoch, skip
-from lhotse_samplers.state import Fingerprint, Position, other_data
+from lhotse_samplers.plan import Planner
+from lhotse_samplers.position import Fingerprint, Position, Settings, other_data
+from lhotse_samplers.selection import Selection
 from lhotse_samplers.steps import Step, deal
 
-CHECKSUM_MODULUS = 1 << 48  # exact in any JSON reader
-_DEFAULT_BUFFER_SIZE = {1: 20_000, 2: 40_000}  # by the number of sides
+CHECKSUM_MODULUS = 1 << 48  # Any JSON reader keeps numbers of this size exact.
+_DEFAULT_BUFFER_SIZE = {1: 20_000, 2: 40_000}  # By the number of sides.
 _IN_ORDER_BUFFER_SIZE = 1_000
 _IDS_REMEMBERED = 100_000
 # Lazy pad(), mix() and truncate() name their results at random, anew in every pass.
@@ -33,48 +35,52 @@ class StreamedInput:
 
     def __init__(self, sides: list[CutSet]) -> None:
         self._sides = sides
-        self._predicates: list[Callable[[Cut], bool]] = []
+        self._rules: list[Selection | Callable[[Cut], bool]] = []
+        self._has_warned_of_seed = False
         #: How many items the filters have turned down in the latest pass.
         self.rejected = 0
 
     def check_shared(self) -> None:
-        """Dealing a stream to several ranks loses cuts unless all of them see the same one."""
+        """Check that every rank sees the same stream, since dealing it out would otherwise lose cuts."""
         alone = "world_size=1 and rank=0, so that each rank batches a stream of its own"
         if any(map(splits_itself, self._sides)):
             raise ValueError(
                 "With split_for_dataloading=True the cuts are split among the ranks already, and the sampler "
                 f"would split them again and lose most. Turn that off, or give the sampler {alone}."
             )
-        if seed := next(filter(None, map(process_seed, self._sides)), None):
+        seed = next(filter(None, map(process_seed, self._sides)), None)
+        if seed and not self._has_warned_of_seed:
+            self._has_warned_of_seed = True
             warnings.warn(
                 f"With seed={seed!r} the ranks may see different streams, and then lose or repeat cuts and "
                 f"take unequal numbers of steps. Give the CutSet an integer seed, or the sampler {alone}.",
-                stacklevel=4,
+                stacklevel=5,
             )
 
-    def filter(self, predicate: Callable[[Cut], bool]) -> None:
-        self._predicates.append(predicate)
+    def keep(self, rule: Selection | Callable[[Cut], bool], corpus: str | None = None) -> None:
+        """Keep only the cuts that pass, as they come."""
+        self._rules.append(rule)
 
     def measure(self, items: np.ndarray, length: Length) -> np.ndarray:
         return np.array([length_of(item[length.side], length) for item in items], dtype=np.float64)
 
     def read(self, items: np.ndarray) -> list[list[Cut]]:
-        """The cuts of each side."""
+        """Return the cuts of each side."""
         return [list(cuts) for cuts in zip(*items, strict=True)]
 
     def checksum(self, items: np.ndarray) -> int:
-        """A sum over the items' ids and durations, so that it can be taken in pieces."""
+        """Return a sum over the items' ids and durations, so that it can be taken in pieces."""
         texts = (f"{_RANDOM_ID.sub('', str(cut.id))} {cut.duration:.6f}" for item in items for cut in item)
         return sum(zlib.crc32(text.encode(errors="surrogatepass")) for text in texts)
 
-    def fingerprint(self, budgets: Iterable[Budget]) -> Fingerprint:
+    def fingerprint(self, settings: Settings, position: Position) -> Fingerprint:
         return {"input": "streamed"}
 
     def steps(self, settings: Settings, position: Position, world_size: int) -> Iterator[Step]:
-        """The steps after ``position``. Replays the stream up to there before it returns."""
+        """Replay the stream up to ``position``, and return the steps after it."""
         size = settings.buffer_size or _DEFAULT_BUFFER_SIZE[len(self._sides)]
         if not (settings.shuffle or settings.group_by_length):
-            size = min(size, _IN_ORDER_BUFFER_SIZE)  # a larger window would give the same batches
+            size = min(size, _IN_ORDER_BUFFER_SIZE)  # Nothing is sorted, so a larger window would only take memory.
         replayed = checksum = 0
 
         def on_skip(items: np.ndarray) -> None:
@@ -82,9 +88,12 @@ class StreamedInput:
             replayed += len(items)
             checksum = (checksum + self.checksum(items)) % CHECKSUM_MODULUS
 
-        windows = self._windows(settings, position.epoch, size)
-        runs = plan_epoch(windows, self.measure, settings, position.epoch, position.earlier, lambda _: size, on_skip)
-        runs = skip(runs, position.cuts, on_skip)
+        chunks = self._windows(settings, position.epoch, size)
+        cursors = [*(stage.cuts for stage in position.earlier), position.cuts]
+        for number, stage in enumerate(position.stage_settings(settings)):
+            planner = Planner(stage, position.epoch, number, self.measure)
+            runs = _skip(planner.batches(chunks, size), cursors[number], on_skip)
+            chunks = (run.items for run in runs)  # The next stage batches what this one left.
         first = list(islice(runs, 1))
         if replayed < position.cuts_in_epoch:
             raise other_data(f"the stream ends after {replayed} cuts, and {position.cuts_in_epoch} were consumed")
@@ -109,12 +118,26 @@ class StreamedInput:
         for number, example in enumerate(zip_longest(*streams), start=1):
             if len(example) == 2:
                 _check_pair(number, *example)
-            if all(predicate(cut) for predicate in self._predicates for cut in example):
+            if all(_passes(example, rule) for rule in self._rules):
                 if recent_ids:
                     recent_ids.add(example[0].id, number)
                 yield example
             else:
                 self.rejected += 1
+
+
+def _passes(example: tuple[Cut, ...], rule: Selection | Callable[[Cut], bool]) -> bool:
+    return rule.accepts(example) if isinstance(rule, Selection) else all(map(rule, example))
+
+
+def _skip(runs: Iterable[Batches], count: int, on_skip: Callable[[np.ndarray], None]) -> Iterator[Batches]:
+    """Leave out the first ``count`` items, and show them to ``on_skip``."""
+    for run in runs:
+        if count:
+            on_skip(run.items[:count])
+        if count < len(run.items):
+            yield run.after(count)
+        count = max(count - len(run.items), 0)
 
 
 def _check_pair(number: int, source: Cut | None, target: Cut | None) -> None:

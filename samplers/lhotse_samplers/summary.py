@@ -11,12 +11,12 @@ from lhotse_samplers.base import PlannedSampler
 from lhotse_samplers.batches import Batches
 from lhotse_samplers.budget import Length
 from lhotse_samplers.indexed import IndexedInput
-from lhotse_samplers.state import Position
-from lhotse_samplers.steps import empty_epoch, even_out
+from lhotse_samplers.steps import empty_epoch
+from lhotse_samplers.weighting import Weighting
 
 
 class SideSummary(NamedTuple):
-    """Of single cuts, or of one side of the pairs. A padded size is count x longest, in seconds."""
+    """The figures of single cuts, or of one side of the pairs. A padded size is count x longest, in seconds."""
 
     seconds: float
     #: The share of the padded size that is not audio.
@@ -25,9 +25,19 @@ class SideSummary(NamedTuple):
     cuts_in_largest: int
 
 
+class CorpusSummary(NamedTuple):
+    """What an epoch of a mixture takes from one corpus."""
+
+    #: The corpus's share of the epoch, in the unit that the weights count.
+    share: float
+    cuts: int
+    #: How many times the epoch goes through the corpus.
+    passes: float
+
+
 @dataclass(frozen=True)
 class Summary:
-    """One epoch, over all ranks."""
+    """The figures of one epoch, over all ranks."""
 
     cuts: int
     steps: int
@@ -43,6 +53,8 @@ class Summary:
     over_limit: int
     dropped: int
     repeated: int
+    #: The corpora of a mixture by name. Other inputs have none.
+    corpora: dict[str, CorpusSummary]
 
 
 def summarize(sampler: PlannedSampler) -> Summary:
@@ -50,21 +62,25 @@ def summarize(sampler: PlannedSampler) -> Summary:
 
     :raises ValueError: if the input is streamed or the epoch is empty.
     """
-    source, settings, ranks = sampler._input, sampler._settings, sampler.world_size
-    if not isinstance(source, IndexedInput):
+    cuts, settings, ranks = sampler._input, sampler._settings, sampler.world_size
+    if not isinstance(cuts, IndexedInput):
         raise ValueError("A stream's lengths are not known ahead. Write it to a manifest first.")
-    plan, dropped = even_out(source.plan(settings, Position(sampler.epoch)), source.measure, settings, ranks)
+    start = sampler._start_of(sampler.epoch)
+    plan, dropped = cuts.ending(settings, start, ranks)
     if not len(plan):
-        raise ValueError(empty_epoch(settings, ranks, source.rejected))
+        raise ValueError(empty_epoch(settings, ranks, cuts.rejected))
 
-    sides, padded = zip(*(_side(plan, source, side) for side in range(settings.budget.sides)), strict=True)
+    by_side = [_side(plan, cuts, side, packed=settings.budget.pack) for side in range(settings.budget.sides)]
+    sides, padded = zip(*by_side, strict=True)
     whole = len(plan) - len(plan) % ranks
     repeated = -len(plan) % ranks
     loads = np.sum(padded, axis=0)
-    loads = np.append(loads[:whole], np.resize(loads[whole:], ranks if repeated else 0)).reshape(-1, ranks)
-    fills = np.array([settings.budget.fill(batch, source.measure) for batch in plan])
+    if repeated:
+        loads = np.append(loads[:whole], np.resize(loads[whole:], ranks))
+    loads = loads.reshape(-1, ranks)
+    fills = np.array([settings.budget.fill(batch, cuts.measure) for batch in plan])
     return Summary(
-        cuts=source.num_cuts,
+        cuts=cuts.num_cuts(settings, start),
         steps=len(loads),
         batch_sizes=(int(plan.sizes.min()), int(np.median(plan.sizes)), int(plan.sizes.max())),
         sides=list(sides),
@@ -74,16 +90,28 @@ def summarize(sampler: PlannedSampler) -> Summary:
         over_limit=int(np.count_nonzero(fills > 1)),
         dropped=len(dropped.items) if dropped else 0,
         repeated=repeated,
+        corpora=_corpora(plan, cuts, settings.weighting) if settings.weighting else {},
     )
 
 
-def _side(plan: Batches, source: IndexedInput, side: int) -> tuple[SideSummary, np.ndarray]:
-    """A side's figures, and the padded size of each of its batches."""
-    durations = source.measure(plan.items, Length(side))
-    padded = np.maximum.reduceat(durations, plan.bounds[:-1]) * plan.sizes
+def _side(plan: Batches, cuts: IndexedInput, side: int, *, packed: bool) -> tuple[SideSummary, np.ndarray]:
+    """Return a side's figures, and the padded size of each of its batches. A packed row has no padding."""
+    durations, starts = cuts.measure(plan.items, Length(side)), plan.bounds[:-1]
+    padded = np.add.reduceat(durations, starts) if packed else np.maximum.reduceat(durations, starts) * plan.sizes
     seconds, largest = float(durations.sum()), padded.argmax()
     summary = SideSummary(seconds, _unused(seconds, padded.sum()), float(padded[largest]), int(plan.sizes[largest]))
     return summary, padded
+
+
+def _corpora(plan: Batches, cuts: IndexedInput, weighting: Weighting) -> dict[str, CorpusSummary]:
+    sizes = [len(corpus) for corpus in cuts.corpora]
+    owners = np.repeat(np.arange(len(sizes)), sizes)[plan.items]
+    counts = np.bincount(owners, minlength=len(sizes))
+    amounts = np.bincount(owners, weighting.amounts(plan.items, cuts.measure), minlength=len(sizes))
+    return {
+        str(corpus.name): CorpusSummary(float(amount / amounts.sum()), int(count), float(count / corpus.num_kept))
+        for corpus, amount, count in zip(cuts.corpora, amounts, counts, strict=True)
+    }
 
 
 def _unused(used: float, total: float) -> float:

@@ -2,6 +2,7 @@
 
 import json
 import random
+from collections import Counter
 from dataclasses import dataclass
 from itertools import islice
 
@@ -28,6 +29,21 @@ def make_cuts(durations, prefix="c"):
 def random_cuts(count, seed=0, prefix="c"):
     rng = random.Random(seed)
     return make_cuts([round(min(max(rng.lognormvariate(1.2, 0.7), 0.5), 15), 2) for _ in range(count)], prefix)
+
+
+def timed_cut(cut_id, duration):
+    """A bare cut with as many tokens as a speech model's row has for it."""
+    return MonoCut(cut_id, 0, duration, 0, custom={"num_tokens": 10 + round(85 * duration)})
+
+
+def timed_cuts(count, shortest, longest):
+    rng = random.Random(count * longest)
+    return CutSet([timed_cut(f"c{i}", round(rng.uniform(shortest, longest), 2)) for i in range(count)])
+
+
+def uses(batches):
+    """How often each cut of a mixture came, by its corpus and its id."""
+    return Counter((cut.corpus, cut.id) for batch in batches for cut in sides_of(batch)[0])
 
 
 def anything(cut):

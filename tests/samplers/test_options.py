@@ -76,7 +76,7 @@ def test_a_cut_without_the_limited_length_is_named(limits, message, kind, tmp_pa
         ({"max_frames": {"snac": -1}}, "max_frames must be a positive"),
         ({"max_cuts": 2.5}, "max_cuts must be a positive integer"),
         ({"max_cuts": 0}, "max_cuts must be a positive integer"),
-        ({}, "Nothing limits the size of a batch"),
+        ({"max_cuts": 2, "pack": True}, "pack=True needs the size of a row"),
         ({"max_cuts": 2, "quadratic_duration": 9}, "only changes a limit on duration"),
         ({"max_cuts": 2, "buffer_size": 0}, "buffer_size must be a positive integer"),
         ({"max_cuts": 2, "seed": "trng"}, "seed must be an integer"),
@@ -183,3 +183,24 @@ def test_a_stream_has_no_totals(tmp_path):
     assert sampler
     with pytest.raises(TypeError, match="has no length"):
         len(sampler)
+
+
+@pytest.mark.parametrize("options", [{}, {"shuffle": True}, {"group_by_length": True, "buffer_size": 7}])
+def test_without_a_limit_all_cuts_form_one_batch(options, kind, tmp_path):
+    sampler = SingleCutSampler(present(random_cuts(30), kind, tmp_path), **options)
+    sampler.load_state_dict(sampler.state_dict())
+    with pytest.warns(UserWarning, match="Nothing limits the size of a batch"):
+        assert sizes(sampler) == [30]
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("keep_limits", [False, True])
+def test_without_a_limit_those_of_a_loaded_state_hold(keep_limits, kind, tmp_path):
+    cuts = present(random_cuts(30), kind, tmp_path)
+    sampler, resumed = CutPairsSampler(cuts, cuts, max_source_duration=20), CutPairsSampler(cuts, cuts)
+    expected = run(sampler)
+    run(sampler, 2)
+    resumed.load_state_dict(sampler.state_dict(), keep_limits=keep_limits)
+    assert resumed.state_dict() == sampler.state_dict()
+    assert run(resumed) == expected[2:]
+    assert run(resumed) == expected

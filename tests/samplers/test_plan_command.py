@@ -4,6 +4,8 @@ import pytest
 from click.testing import CliRunner
 
 from lhotse_ext.cli.plan import plan
+from lhotse_ext.errors import ConfigError
+from lhotse_ext.store.mixtures import find_split, read_mixture
 from lhotse_samplers import CutPairsSampler
 from tests.samplers.kit import make_cut, make_cuts, random_cuts
 
@@ -97,3 +99,51 @@ def test_unusable_data(name, text, message, tmp_path):
     (tmp_path / name).write_text(text)
     result = invoke(tmp_path / name, "--max-duration", 9)
     assert (result.exit_code, message in result.output) == (1, True), result.output
+
+
+def write_mixture(folder, text):
+    (folder / "books").mkdir()
+    make_cuts([3] * 100).to_file(folder / "books" / "libri_cuts_train.jsonl.gz")
+    make_cuts([3] * 7).to_file(folder / "books" / "libri_cuts_dev.jsonl.gz")
+    make_cuts([1] * 100).to_file(folder / "calls.jsonl")
+    (folder / "mix.yaml").write_text(text)
+    return folder / "mix.yaml"
+
+
+def test_a_folder_is_planned_by_its_training_split(tmp_path):
+    folder = write_mixture(tmp_path, "").with_name("books")
+    result = invoke(folder, "--max-cuts", 9)
+    assert "Planning libri_cuts_train.jsonl.gz" in result.output and re.search(r"Cuts +100\n", result.output)
+    (folder / "libri_cuts_train.jsonl.gz").rename(folder / "libri_cuts_test.jsonl.gz")
+    with pytest.raises(ConfigError, match="has several splits"):
+        find_split(folder)
+
+
+def test_a_mixture_shows_each_share_and_its_passes(tmp_path):
+    path = write_mixture(tmp_path, "corpora:\n  books: books\n  2024: calls.jsonl\nweights: {books: 3, 2024: 5}\n")
+    figures = report(path, "--max-duration", 30, "--pack")
+    assert figures["Corpus books"] == "37.5% of the epoch, 50 cuts, 0.50 passes"
+    assert figures["Corpus 2024"] == "62.5% of the epoch, 250 cuts, 2.50 passes"
+    assert (figures["Steps"], figures["Padding"]) == ("14", "0.0%")
+
+
+def test_a_mixture_of_pairs(tmp_path):
+    path = write_mixture(tmp_path, "corpora:\n  talk: [calls.jsonl, books]\nby: cuts\nepoch_size: 40\n")
+    figures = report(path, "--max-duration", 30, "--constant-length")
+    assert (figures["Pairs"], figures["Target audio"]) == ("40", "120.0 s")
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("", "under 'corpora'"),
+        ("corpora: {books: books}\nweight: {books: 1}", "Did you mean 'weights'"),
+        ("corpora: {books: books}\nweights: {book: 1}", "weight for 'book', but the corpora are 'books'"),
+        ("corpora: {books: books}\nweights: {books: 70%}", "weight of 'books' must be a number"),
+        ("corpora: {books: novels}", "corpus 'books': .*novels does not exist"),
+        ("corpora: {books: {path: books, weight: 1}}", "Weights go under a key of their own"),
+    ],
+)
+def test_wrong_mixture_files(text, message, tmp_path):
+    with pytest.raises(ConfigError, match=f"mix.yaml.*{message}"):
+        read_mixture(write_mixture(tmp_path, text))

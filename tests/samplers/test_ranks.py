@@ -1,13 +1,16 @@
 """The rank under each launcher, from the variables that it sets."""
 
 import os
+import pickle
 import subprocess
 import sys
 
 import pytest
 import torch.distributed as dist
 
+from lhotse_samplers import SingleCutSampler
 from lhotse_samplers.ranks import Rank, find_rank
+from tests.samplers.kit import make_cuts, run
 
 JOB = "SLURM_JOB_ID=9 SLURM_NTASKS=8"
 FIRST_TASK = f"{JOB} SLURM_PROCID=0 SLURM_LOCALID=0"
@@ -93,3 +96,54 @@ def test_a_process_group_outranks_the_variables(monkeypatch):
         assert find_rank() == Rank()
     finally:
         dist.destroy_process_group()
+
+
+def four_batches(**options):
+    return SingleCutSampler(make_cuts([1] * 4), max_cuts=1, **options)
+
+
+def test_a_sampler_that_was_built_before_the_processes_finds_its_rank(launch):
+    launch("")
+    sampler = four_batches()
+    assert len(sampler) == 4
+    sampler.load_state_dict(sampler.state_dict())
+    spawned = pickle.loads(pickle.dumps(sampler))
+    launch("RANK=1 WORLD_SIZE=2")
+    assert run(sampler) == run(spawned) == [["c1"], ["c3"]]
+
+
+def test_a_rank_that_was_found_is_kept_in_a_worker_without_the_launchers_variables(launch):
+    launch("")
+    sampler = four_batches()
+    launch(SRUN)
+    pickled = pickle.dumps(sampler)
+    launch("")
+    assert (pickle.loads(pickled).rank, sampler.rank, sampler.world_size) == (5, 5, 8)
+
+
+def test_a_sampler_in_doubt_is_refused_only_when_it_is_read_unbound(launch):
+    launch("WORLD_SIZE=4 NODE_RANK=1 LOCAL_RANK=1")
+    sampler = four_batches()
+    sampler.set_epoch(1)
+    with pytest.raises(ValueError, match="RANK is not set"):
+        run(sampler)
+    sampler._bind_ranks(3, 4)
+    assert run(sampler) == [["c3"]]
+
+
+def test_a_given_rank_is_kept_as_tensor_parallelism_needs(launch):
+    launch("RANK=3 WORLD_SIZE=4")
+    grouped, alone = four_batches(rank=1, world_size=2), four_batches(world_size=1)
+    for sampler in (grouped, alone):
+        sampler._bind_ranks(3, 4)
+    assert run(grouped) == [["c1"], ["c3"]]
+    assert len(run(alone)) == 4
+
+
+def test_binding_keeps_a_loaded_position(launch):
+    launch("")
+    sampler, resumed = four_batches(), four_batches()
+    run(sampler, 2)
+    resumed.load_state_dict(sampler.state_dict())
+    resumed._bind_ranks(1, 2)
+    assert run(resumed) == [["c3"]]

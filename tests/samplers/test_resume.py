@@ -201,7 +201,7 @@ def test_foreign_and_damaged_states_are_refused(make):
         (None, "not the state of a lhotse_samplers sampler"),
         (SimpleCutSampler(cuts, max_duration=9).state_dict(), "Lhotse's own"),
         (CutPairsSampler(cuts, cuts, max_cuts=2).state_dict(), "saved by a CutPairsSampler"),
-        ({**good, "version": 2}, "format version 2.*Upgrade"),
+        ({**good, "version": 3}, "format version 3.*Upgrade"),
         ({**good, "cuts": -1}, "damaged.*cuts"),
         ({**good, "cuts": 999}, "other data"),
         ({**good, "data": {}}, "other data"),

@@ -1,0 +1,121 @@
+"""Filling rows to the brim, for models that train on sequences laid end to end.
+
+A row is made of random cuts, so rows differ from epoch to epoch however small the corpus is. Only its last
+two cuts are chosen to fit: a few are tried for the last but one, and the last is the longest that has room.
+"""
+
+from __future__ import annotations
+
+import math
+from bisect import bisect_left, bisect_right
+from collections.abc import Iterator
+from itertools import cycle
+
+import numpy as np
+
+from lhotse_samplers.batches import Batches
+from lhotse_samplers.budget import Budget, Costs
+from lhotse_samplers.hashing import permutation
+
+_TRIES = 8
+_MOST_OF_ONE_LENGTH = 256
+#: A row that lacks no more than this share of its limit counts as full.
+_TOLERANCE = 0.001
+
+
+def pack_rows(items: np.ndarray, costs: Costs, budget: Budget, key: int, ids: np.ndarray | None) -> Batches:
+    """Pack ``items`` into rows, of which the last is unfinished. An item that breaks a limit gets its own.
+
+    The rows are filled up to the limit that the items use most of, and stay within the others.
+
+    :param ids: a number for each item. No row gets two items with the same number.
+    """
+    (lengths, limit), *others = sorted(costs, key=lambda each: -each[0].cumsum()[-1] / each[1])
+    other_costs = [(cost.tolist(), other_limit) for cost, other_limit in others]
+    id_of = range(len(items)) if ids is None else ids.tolist()
+    most_cuts = budget.max_cuts or len(items)
+    pool = _Pool(lengths, limit, key)
+    taken: list[int] = []
+    sizes: list[int] = []
+    while pool.members:
+        first, load = pool.pop(pool.choose_first())
+        row = {id_of[first]: first}
+        while len(row) < most_cuts:
+            place = pool.choose_next(limit - load)
+            if place >= 0 and id_of[pool.members[place]] in row:
+                places = pool.longest_first(limit - load)
+                place = next((other for other in places if id_of[pool.members[other]] not in row), -1)
+            if place < 0 or load + pool.lengths[place] > limit:  # The sum can round differently from the room.
+                break
+            if other_costs and not _fit([*row.values(), pool.members[place]], other_costs):
+                break
+            member, length = pool.pop(place)
+            row[id_of[member]] = member
+            load += length
+        taken += row.values()
+        sizes.append(len(row))
+    return Batches.of_sizes(items[taken], sizes)
+
+
+class _Pool:
+    """The items that are not in a row yet, shortest first. A place is an index into them, or -1 for none."""
+
+    def __init__(self, lengths: np.ndarray, limit: float, key: int) -> None:
+        by_length = np.argsort(lengths, kind="stable")
+        self.members: list[int] = by_length.tolist()
+        self.lengths: list[float] = lengths[by_length].tolist()
+        self._limit, self._tolerance = limit, limit * _TOLERANCE
+        count = len(lengths) + 100
+        #: Random numbers from 0 up to 1.
+        self._draws = cycle((permutation(count, key) / count).tolist())
+
+    def pop(self, place: int) -> tuple[int, float]:
+        return self.members.pop(place), self.lengths.pop(place)
+
+    def longest_first(self, room: float) -> Iterator[int]:
+        """Yield the places that fit into ``room``. Of thousands of copies of one cut, only some are yielded."""
+        end = bisect_right(self.lengths, room)
+        while end:
+            start = bisect_left(self.lengths, self.lengths[end - 1])
+            yield from range(start, min(end, start + _MOST_OF_ONE_LENGTH))
+            end = start
+
+    def choose_first(self) -> int:
+        """Start a row with the longest of four random items, since long ones are hard to place later."""
+        if self.lengths[-1] > self._limit:
+            return len(self.lengths) - 1
+        draws = self._draws
+        return int(max(next(draws), next(draws), next(draws), next(draws)) * len(self.lengths))
+
+    def choose_next(self, room: float) -> int:
+        """Choose an item that fits into ``room``, and after which the rest of the room can be filled well."""
+        lengths = self.lengths
+        fitting = bisect_right(lengths, room)
+        if not fitting:
+            return -1
+        best = fitting - 1
+        least_waste = room - lengths[best] if room <= lengths[-1] + self._tolerance else math.inf
+        for _ in range(_TRIES):
+            if least_waste <= self._tolerance:
+                break
+            place = int(next(self._draws) * fitting)
+            left = room - lengths[place]
+            if left > lengths[-1] and left >= 2 * lengths[0]:
+                return place  # Two more will follow, so it is too early to tell.
+            last = bisect_right(lengths, left) - 1
+            if last == place:
+                last -= 1
+            waste = left - lengths[last] if last >= 0 else left
+            if waste < least_waste:
+                best, least_waste = place, waste
+        return best
+
+
+def _fit(row: list[int], costs: list[tuple[list[float], float]]) -> bool:
+    for cost, limit in costs:
+        load = 0.0
+        for member in row:  # sum() rounds differently from Python 3.12 on.
+            load += cost[member]
+        if load > limit:
+            return False
+    return True
