@@ -1,4 +1,4 @@
-"""``analyze``: its SNAC section against a per-token Python loop, and its peak memory at ten times the data.
+"""``analyze``: its codes section against a per-token Python loop, and its peak memory at ten times the data.
 
 python -m benchmarks.analysis
 """
@@ -88,7 +88,7 @@ def snac_speed(count: int) -> list[str]:
     tokens = sum(map(len, clips))
     loop, section = (tokens / taken / 1e6 for taken in best)
     return [
-        f"SNAC section, {count:,} clips of {tokens / 1e6:.1f} M tokens, best of {REPEATS}",
+        f"Codes section, {count:,} clips of {tokens / 1e6:.1f} M tokens, best of {REPEATS}",
         f"{section:.0f} M tokens/s, {section / loop:.1f} times a per-token Python loop ({loop:.1f} M)",
     ]
 
@@ -136,7 +136,7 @@ def peak_memory(count: int) -> list[str]:
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--clips", type=int, default=10_000, help="for the SNAC section")
+    parser.add_argument("--clips", type=int, default=10_000, help="for the codes section")
     parser.add_argument("--cuts", type=int, default=2_000, help="the smaller size; the larger takes 0.8 MB for each")
     arguments = parser.parse_args()
     print_table(["Measurement", "Result"], [snac_speed(arguments.clips), peak_memory(arguments.cuts)])

@@ -1,19 +1,22 @@
 """``analyze``: open a dataset, survey its parts and gather the report."""
 
 import os
+import sys
+from collections.abc import Iterable, Mapping
 from contextlib import closing
 from pathlib import Path
 from typing import Any
 
-from lhotse_ext.analysis import cleaning
+from tqdm import tqdm
+
+from lhotse_ext.analysis import cleaning, measurements
 from lhotse_ext.analysis.catalogue import Check
 from lhotse_ext.analysis.clips import Dataset, Place
 from lhotse_ext.analysis.inputs import CutsOrPath, failed_checksum, open_dataset, rejections
 from lhotse_ext.analysis.ledger import Ledger
 from lhotse_ext.analysis.report import Report
-from lhotse_ext.analysis.sections.agreement import compare_samples
-from lhotse_ext.analysis.sections.models import Models
-from lhotse_ext.analysis.survey import survey
+from lhotse_ext.analysis.survey import Survey
+from lhotse_ext.analysis.thresholds import choose_dropped, choose_thresholds
 from lhotse_ext.errors import ConfigError
 from lhotse_ext.files import user_path
 from lhotse_ext.store.parts import partner_of, side_of
@@ -27,40 +30,62 @@ def analyze(
     quick: bool = False,
     allow_untrained: bool = False,
     write_clean: str | os.PathLike[str] | None = None,
+    audio: bool = False,
+    thresholds: Mapping[str, float] | None = None,
+    drop: str | Iterable[str] = (),
+    write_table: str | os.PathLike[str] | None = None,
+    num_jobs: int | None = None,
+    progress: bool = True,
 ) -> Report:
     """Read every array of a dataset once, and say whether it is ready to train on.
 
-    :param data: a CutSet, or the path of a cut manifest, an extraction folder, a Shar folder or a
+    :param data: a CutSet, or the path of a cut manifest, a prepared or extracted folder, a Shar folder or a
         speech-to-speech ``.pt`` list.
     :param target_cuts: the other half of a pair, joined to ``data`` by id.
     :param max_samples: read only the first samples of each part.
     :param quick: skip the alignment and cross-field sections.
     :param allow_untrained: make untrained weights a warning, not an error.
     :param write_clean: where to write the dataset without the samples that have errors: a folder, a ``.jsonl``
-        or ``.jsonl.gz`` file for a single CutSet, or a ``.pt`` file for a ``.pt`` list.
+        or ``.jsonl.gz`` file for a single CutSet, or a ``.pt`` file for a ``.pt`` list. The training copies of leaked
+        recordings are left out too.
+    :param audio: also read and check every recording. The corpus then need not have been extracted.
+    :param thresholds: limits in place of the defaults, by the name of the check, as in ``{"low_level": -45}``.
+    :param drop: the names of warnings whose samples the clean copy also leaves out, or ``"all"``.
+    :param write_table: where to write each clip's measurements and findings, as ``.csv``, ``.tsv`` or ``.jsonl``.
+    :param num_jobs: how many threads read recordings. By default there is one for each core.
+    :param progress: show a progress bar on standard error.
     :return: the report. Faults in the samples are its findings, not exceptions.
     :raises ConfigError: a path does not exist or is no dataset, or the options conflict.
     :raises DataError: a file cannot be opened at all, or is a ``.pt`` file that would run code.
     """
-    if max_samples is not None and (not isinstance(max_samples, int) or max_samples < 1):
-        raise ConfigError(f"max_samples must be a whole number from 1 up, not {max_samples!r}.")
+    for name, number in (("max_samples", max_samples), ("num_jobs", num_jobs)):
+        if number is not None and (not isinstance(number, int) or number < 1):
+            raise ConfigError(f"{name} must be a whole number from 1 up, not {number!r}.")
     if write_clean is not None and (quick or max_samples):
         raise ConfigError("A clean copy needs every check of every sample. Drop --quick and --max-samples.")
+    limits = choose_thresholds(thresholds or {}, audio)
+    dropped = choose_dropped([drop] if isinstance(drop, str) else list(drop), audio)
+    if dropped and write_clean is None:
+        raise ConfigError("--drop chooses what the clean copy leaves out, so it needs --write-clean PATH.")
     dataset = open_dataset(data, target_cuts, max_samples)
     outputs = None if write_clean is None else cleaning.output_paths(dataset, user_path(write_clean))
+    if write_table is not None:
+        measurements.check_table_path(user_path(write_table))
 
-    with closing(Ledger([Check.UNTRAINED_WEIGHTS] if allow_untrained else [])) as ledger:
-        models = Models(ledger)
-        surveys = {part.name: survey(part, ledger, models, quick) for part in dataset.parts}
-        if not quick:
-            models.check()
-            compare_samples(ledger, surveys)
+    ledger = Ledger([Check.UNTRAINED_WEIGHTS] if allow_untrained else [], dropped | {Check.LEAKED_RECORDING})
+    threads = (num_jobs or _cores()) if audio else 0
+    with closing(ledger), closing(Survey(ledger, limits, quick, threads)) as survey:
+        with _progress_bar(dataset, progress and (audio or sys.stderr.isatty())) as bar:
+            for part in dataset.parts:
+                survey.read(part, bar)
+        survey.compare_parts()
         _check_files(dataset, ledger, thorough=not (quick or dataset.shortened))
-        findings = ledger.findings()
-        parts = {name: each.summary for name, each in surveys.items()}
+        findings, parts = ledger.findings(), survey.summaries
         halves = {name for name in parts if side_of(name) == "target" and partner_of(name) in parts}
         samples = sum(parts[name]["samples"] for name in parts.keys() - halves)  # A pair counts once.
         size = _size(dataset, ledger, samples)
+        if write_table is not None:
+            measurements.write_table(user_path(write_table), measurements.table_rows(ledger.measured()))
         try:
             written = None if outputs is None else cleaning.write(dataset, outputs, ledger, findings)
         except OSError as error:
@@ -69,22 +94,46 @@ def analyze(
     left_out = [f"every sample after the first {max_samples:,}"] if dataset.shortened else []
     if quick:
         left_out += ["the alignment section", "the cross-field section (duplicates, pairs, mixed models, lengths)"]
+    if survey.is_before_extraction:
+        left_out.append("embeddings and codes, as nothing has been extracted yet")
     return Report(
         dataset=dataset.name,
         samples=samples,
         findings=findings,
-        fallbacks=[line for each in surveys.values() for line in each.fallbacks],
+        fallbacks=survey.fallbacks(),
         left_out=left_out,
         parts=parts,
         size=size,
         written=written,
-        _sounds={name: each.sounds for name, each in surveys.items()},
+        _sounds=survey.sounds,
+        recordings_read=audio if survey.has_recordings else None,
+        thresholds={check.key: value for check, value in limits.items()},
+        _cuts={} if isinstance(dataset.contents, list) else dataset.contents,
+    )
+
+
+def _cores() -> int:
+    """The cores that this process may use, which a scheduler may have limited."""
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def _progress_bar(dataset: Dataset, show: bool) -> tqdm:
+    """In a log file it is redrawn only every 30 s."""
+    counts = [part.count() if show else None for part in dataset.parts]
+    return tqdm(
+        desc="Analysing",
+        total=None if None in counts else sum(filter(None, counts)),
+        unit=" clips",
+        disable=not show,
+        mininterval=0.2 if sys.stderr.isatty() else 30,
+        maxinterval=60,
     )
 
 
 def _check_files(dataset: Dataset, ledger: Ledger, thorough: bool) -> None:
+    # These were never read, so their rows must be none that a sample has.
     for number, rejection in enumerate(rejections(dataset)):
-        ledger.flag(Check.REJECTED_ROWS, Place(number, "", str(rejection.id)), detail=rejection.reason)
+        ledger.flag(Check.REJECTED_ROWS, Place(-1 - number, "", str(rejection.id)), detail=rejection.reason)
     if thorough and isinstance(dataset.contents, list) and (record := failed_checksum(dataset.files[0])):
         ledger.flag_part(Check.DAMAGED_FILE, "", detail=f"the checksum of {record} does not match")
 

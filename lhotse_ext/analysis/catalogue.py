@@ -9,15 +9,22 @@ SEVERITIES: tuple[Severity, ...] = ("error", "warning", "note")
 _EXTRACT = "Extract these samples again into a new folder, or leave them out with --write-clean."
 _ALIGN = "Align these samples again, or remove their alignments."
 _TOKENIZE = "Tokenise the text again, or remove the tokens so that it is tokenised on the fly."
+_REPLACE = "Listen to these recordings, and replace them or leave them out with --write-clean and --drop."
+_TRIM = "Trim these recordings, or a speech model learns to keep silent as long."
 _ONE_MODEL = "Extract everything with one model and the same settings."
 
 
 @unique
 class Check(Enum):
-    """A kind of finding. Its name, in lower case, is public. Errors would break or corrupt training."""
+    """A kind of finding. Errors would break or corrupt training."""
 
     def __init__(self, severity: Severity, message: str, remedy: str) -> None:
         self.severity, self.message, self.remedy = severity, message, remedy
+
+    @property
+    def key(self) -> str:
+        """The name that reports and options use."""
+        return self.name.lower()
 
     # Reading
     EMPTY_DATASET = "error", "No samples", "Check the path, and rejected.jsonl if there is one."
@@ -38,8 +45,14 @@ class Check(Enum):
     REJECTED_ROWS = "note", "Left out before this dataset was written", "rejected.jsonl has every reason."
 
     # Fields
-    NO_FIELDS = "error", "Nothing has been extracted", "Run `lhotse-ext extract` with an extractor."
+    NO_FIELDS = (
+        "error",
+        "Nothing has been extracted",
+        "Run `lhotse-ext extract` first. To check the recordings before that, pass --audio.",
+    )
     MISSING_FIELD = "error", "A required field is missing", _EXTRACT
+    SPLIT_LACKS_FIELD = "error", "A field that another split has is missing", "Extract it for every split."
+    ANSWERS_WITHOUT_CODES = "error", "The answers have no codes to train on", "Extract them with a codec."
     EMPTY_FIELD = "error", "A required field is empty", _EXTRACT
     MALFORMED_FIELD = "error", "The field has the wrong type or shape", "Write it as docs/analysis.md says."
     UNTRAINED_WEIGHTS = (
@@ -96,6 +109,39 @@ class Check(Enum):
         "The transcript covers audio outside the cut",
         "Use cuts.trim_to_supervisions() before extraction, or leave these cuts out.",
     )
+    SPEAKING_RATE = (
+        "warning",
+        "Far too much or too little text for the audio's length",
+        "Check that the transcript is complete and belongs to this recording.",
+    )
+    TRANSCRIPT_MISMATCH = (
+        "warning",
+        "The aligner did not hear the transcript's words",
+        "Check that the transcript belongs to this recording, and that the aligner knows its language.",
+    )
+
+    # Recordings
+    UNREADABLE_RECORDING = "error", "The recording cannot be read", "Restore it, or leave it out with --write-clean."
+    CHANGED_RECORDING = (
+        "warning",
+        "The recording was replaced after extraction",
+        "Run the same extraction again. It computes only what has changed.",
+    )
+    SILENCE = "warning", "Silence", _REPLACE
+    NO_SPEECH = "warning", "No speech can be made out", _REPLACE
+    NOISY = "warning", "Speech deep in noise", _REPLACE
+    LOW_LEVEL = "warning", "A very low level", "Raise the gain of these recordings before extraction."
+    CLIPPING = "warning", "Heavy clipping", _REPLACE
+    INTEGER_SCALE = "warning", "Values far outside -1 to 1", "Scale these recordings before extraction."
+    CANCELLING_CHANNELS = "warning", "Channels that cancel each other", "Convert these recordings before extraction."
+    LEADING_SILENCE = "warning", "A long silence before the speech", _TRIM
+    TRAILING_SILENCE = "warning", "A long silence after the speech", _TRIM
+    LEAKED_RECORDING = (
+        "warning",
+        "A recording that is in another split too",
+        "Remove the training copy, as --write-clean does. Until then the held-out results look too good.",
+    )
+    DUPLICATE_RECORDING = "warning", "A copy of an earlier recording", "Remove copies you did not intend."
 
     # Alignments
     MISSING_KEYS = "error", "Aligned words lack a key", "Give each `word`, `start_frame` and `end_frame`."

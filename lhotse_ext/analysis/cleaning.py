@@ -1,4 +1,4 @@
-"""Writing a dataset again without the samples that have errors. Of cuts, only manifests are written."""
+"""Writing a dataset again without its faulty samples. Of cuts, only manifests are written."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import chain
@@ -45,7 +45,7 @@ def write(dataset: Dataset, paths: Mapping[str, Path], ledger: Ledger, findings:
     :return: the samples in each file. No file is written for a part that has none left, or if the input is
         damaged, since then it is not known what is lost.
     """
-    if any(finding.check == Check.DAMAGED_FILE.name.lower() for finding in findings):
+    if any(finding.check == Check.DAMAGED_FILE.key for finding in findings):
         return {}
     if isinstance(items := dataset.contents, list):
         kept = [item for item, name in zip(items, ids_of(items), strict=True) if ledger.claim("source", name)]

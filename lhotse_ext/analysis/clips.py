@@ -29,6 +29,7 @@ class Word(NamedTuple):
     start: float
     end: float
     tokens: int | None = None
+    score: float | None = None
 
 
 @dataclass
@@ -57,6 +58,7 @@ class Clip:
     """A cut, or the question or the answer of a ``.pt`` item.
 
     :param duration: of the audio in seconds, where the input states it.
+    :param transcribed_seconds: how much of it the transcript covers, where the input states that.
     :param declared: every field that the clip has, readable or not, with its provenance.
     :param faults: what went wrong while reading: the check, the field and the detail.
     :param files: where its arrays are stored.
@@ -65,6 +67,7 @@ class Clip:
 
     id: str
     duration: float | None = None
+    transcribed_seconds: float | None = None
     declared: dict[str, Provenance] = field(default_factory=dict)
     fields: dict[str, Field] = field(default_factory=dict)
     text: str = ""
@@ -112,6 +115,7 @@ class Part:
     :param required: the fields that the format demands.
     :param text_name: what the input calls the transcript.
     :param words_name: what the input calls the alignment.
+    :param count: says how many clips will be read, if that can be known cheaply.
     """
 
     name: str
@@ -119,6 +123,7 @@ class Part:
     required: Mapping[str, Provenance] = field(default_factory=dict)
     text_name: str = "text"
     words_name: str = "words"
+    count: Callable[[], int | None] = lambda: None
 
 
 @dataclass

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Mapping
 from functools import partial
 from itertools import islice
 from pathlib import Path
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 from lhotse import CutSet
 from lhotse.cut import Cut
@@ -40,6 +40,11 @@ def open_dataset(source: CutsOrPath, target: CutsOrPath | None, max_samples: int
         if target is not None:
             raise ConfigError(f"{source} holds both questions and answers. Give no target cuts with it.")
         items = load_pt_list(_path(source))
+        if items and all("codec" in item and "snac_tokens" not in item for item in items):
+            raise ConfigError(
+                f"{source} holds the tokens of another codec than SNAC. Run `lhotse-ext import` on it, and analyze "
+                "the folder that this writes."
+            )
         chosen = items[:max_samples]
         return Dataset(str(source), pt_items.parts_of(chosen), [_path(source)], items, len(chosen) < len(items))
 
@@ -52,8 +57,17 @@ def open_dataset(source: CutsOrPath, target: CutsOrPath | None, max_samples: int
     reader = _Reader(dataset, max_samples)
     for part in sorted(cuts):
         in_shar = isinstance(path := found[part], Path) and path.is_dir()
-        dataset.parts.append(Part(part, partial(reader.clips, part, _readable(cuts[part], in_shar))))
+        clips = partial(reader.clips, part, readable(cuts[part], in_shar))
+        is_countable = max_samples is None and (isinstance(path, Path) or not cuts[part].is_lazy)
+        dataset.parts.append(Part(part, clips, count=partial(_count, cuts[part] if is_countable else None)))
     return dataset
+
+
+def _count(cuts: CutSet | None) -> int | None:
+    try:
+        return None if cuts is None else len(cuts)
+    except UNREADABLE:  # Reading the cuts will report it.
+        return None
 
 
 class _Reader:
@@ -95,7 +109,7 @@ def _with_ids(cuts: Iterator[Cut], wanted: set[str]) -> Iterator[Cut]:
                 return
 
 
-def _readable(cuts: CutSet, in_shar: bool) -> Iterator[Cut]:
+def readable(cuts: Any, in_shar: bool = False) -> Iterator[Cut]:
     """Give the cuts in turn, and raise :class:`UnreadablePart` at the first that Lhotse cannot read."""
     count = 0
     try:

@@ -1,10 +1,12 @@
-"""The record of which samples were seen, and of what was found in them.
+"""The record of which samples were seen, and of what was measured and found in them.
 
 Some faults show only at the end: a duplicate, a missing partner, a width that proves to be in the minority. Naming
 those samples takes every id, so the ids are kept in a temporary SQLite file and not in memory.
 """
 
+import math
 import sqlite3
+from bisect import bisect_right
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -12,31 +14,39 @@ from typing import Any
 from lhotse_ext.analysis.catalogue import SEVERITIES, Check
 from lhotse_ext.analysis.clips import Place
 from lhotse_ext.analysis.findings import Finding
+from lhotse_ext.analysis.measurements import NAMES, Measurements, as_tuple
 from lhotse_ext.analysis.tallies import Rows
 from lhotse_ext.store.parts import partner_of, side_of
 
-_FIRST_IDS = 10
-_SCHEMA = """
+_NAMED_SAMPLES = 10
+_SCHEMA = f"""
 PRAGMA cache_size = -1024;
 PRAGMA journal_mode = OFF;
 CREATE TABLE clips (row INTEGER PRIMARY KEY, part TEXT, id BLOB);
+CREATE TABLE measurements (row INTEGER PRIMARY KEY, {", ".join(NAMES)});
+CREATE TABLE flags (row INTEGER, finding TEXT, PRIMARY KEY (row, finding)) WITHOUT ROWID;
 CREATE TABLE arrays (row INTEGER, side TEXT, field TEXT, digest BLOB);
 CREATE TABLE files (path BLOB PRIMARY KEY) WITHOUT ROWID;
 CREATE TABLE barred (part TEXT, id BLOB, PRIMARY KEY (part, id)) WITHOUT ROWID;
 """
+_MEASURED = f"INSERT INTO measurements VALUES (?{', ?' * len(NAMES)})"
 _BY_ID = "CREATE INDEX IF NOT EXISTS by_id ON clips (part, id)"
 
 
 class Ledger:
-    """:param allowed: errors that count as warnings."""
+    """
+    :param allowed: errors that count as warnings.
+    :param dropped: warnings whose samples the clean copy leaves out, as it does those with errors.
+    """
 
-    def __init__(self, allowed: Iterable[Check] = ()) -> None:
-        self._allowed = set(allowed)
+    def __init__(self, allowed: Iterable[Check] = (), dropped: Iterable[Check] = ()) -> None:
+        self._allowed, self.dropped = set(allowed), set(dropped)
         self._database = sqlite3.connect("")  # No name: on disk once it is large, and deleted when closed.
         self._database.executescript(_SCHEMA)
         self._rows = 0
         self._findings: dict[tuple[Check, str, str], Finding] = {}
         self._last_rows: dict[tuple[Check, str, str], int] = {}
+        self._ranks: dict[tuple[Check, str, str], list[float]] = defaultdict(list)  # Of each finding's cases.
         self._votes: dict[tuple[Check, str, str], dict[str, Rows]] = defaultdict(lambda: defaultdict(Rows))
 
     def close(self) -> None:
@@ -47,6 +57,9 @@ class Ledger:
         self._database.execute("INSERT INTO clips VALUES (?, ?, ?)", (place.row, part, _encode(clip_id)))
         self._rows += 1
         return place
+
+    def enter_measurements(self, place: Place, measured: Measurements) -> None:
+        self._database.execute(_MEASURED, (place.row, *as_tuple(measured)))
 
     def enter_array(self, place: Place, field: str, digest: bytes) -> None:
         self._database.execute(
@@ -60,27 +73,51 @@ class Ledger:
     def files(self) -> Iterator[str]:
         return (_decode(path) for (path,) in self._database.execute("SELECT path FROM files"))
 
-    def flag(self, check: Check, place: Place, field: str = "", detail: str = "") -> None:
-        """Count a sample under a finding, once. The first sample's ``detail`` is kept."""
+    def flag(
+        self,
+        check: Check,
+        place: Place,
+        field: str = "",
+        detail: str = "",
+        *,
+        value: float | None = None,
+        gravity: float = -math.inf,
+        like: Place | None = None,
+        keep: bool = False,
+    ) -> None:
+        """Count a sample under a finding, once.
+
+        :param value: what was measured.
+        :param gravity: the finding names the samples where this is highest, and of equal ones the first.
+        :param like: the sample that this one is a copy of.
+        :param keep: this finding is no reason to leave the sample out of the clean copy.
+        """
         key = (check, place.part, field)
         if self._last_rows.get(key) == place.row:
             return
         self._last_rows[key] = place.row
-        finding = self.flag_part(check, place.part, field, detail)
+        self._database.execute("INSERT OR IGNORE INTO flags VALUES (?, ?)", (place.row, check.key))
+        finding, ranks = self.flag_part(check, place.part, field), self._ranks[key]
         finding.count += 1
-        if len(finding.ids) < _FIRST_IDS:
-            finding.ids.append(place.id)
-        if finding.severity == "error" and check is not Check.DUPLICATE_ID:  # Of those, the first is kept.
-            for part in {place.part, partner_of(place.part) or place.part}:
-                self.claim(part, place.id)
+        if (position := bisect_right(ranks, -gravity)) < _NAMED_SAMPLES:
+            other = like and {"part": like.part, "id": like.id}
+            finding.cases.insert(position, {"id": place.id, "detail": detail, "value": value, "like": other})
+            ranks.insert(position, -gravity)
+            del finding.cases[_NAMED_SAMPLES:], ranks[_NAMED_SAMPLES:]
+            finding.ids, finding.detail = [case["id"] for case in finding.cases], finding.cases[0]["detail"]
+        if (finding.severity == "error" or check in self.dropped) and not keep:
+            self.bar(place)
+
+    def bar(self, place: Place) -> None:
+        """Keep a sample, and the other half of its pair, out of the clean copy."""
+        for part in {place.part, partner_of(place.part) or place.part}:
+            self.claim(part, place.id)
 
     def flag_part(self, check: Check, part: str, field: str = "", detail: str = "") -> Finding:
         """A finding that need not be about any sample."""
         if (key := (check, part, field)) not in self._findings:
             severity = "warning" if check in self._allowed else check.severity
-            self._findings[key] = Finding(
-                check.name.lower(), severity, part, field, check.message, detail, check.remedy
-            )
+            self._findings[key] = Finding(check.key, severity, part, field, check.message, detail, check.remedy)
         return self._findings[key]
 
     def flag_rows(self, check: Check, runs: Iterable[range], field: str = "", detail: str = "") -> None:
@@ -94,7 +131,7 @@ class Ledger:
         self._votes[check, side_of(place.part), field][value].add(place.row)
 
     def claim(self, part: str, clip_id: str) -> bool:
-        """True the first time that it is asked, unless the sample or its partner has an error."""
+        """True the first time that it is asked, unless the sample or its partner is barred."""
         query = "INSERT OR IGNORE INTO barred VALUES (?, ?)"
         return self._database.execute(query, (part, _encode(clip_id))).rowcount == 1
 
@@ -105,6 +142,22 @@ class Ledger:
 
     def count(self, part: str) -> int:
         return self._database.execute("SELECT count(*) FROM clips WHERE part = ?", (part,)).fetchone()[0]
+
+    def place(self, row: int) -> Place:
+        return next(self._select("SELECT row, part, id FROM clips WHERE row = ?", row))[0]
+
+    def spoken(self) -> Iterator[tuple[Place, str, float, float]]:
+        """Each sample that has a speaking rate, with its script, its letters and the seconds that they take."""
+        query = """SELECT row, part, id, script, letters, spoken_seconds FROM clips JOIN measurements USING (row)
+                   WHERE script IS NOT NULL ORDER BY row"""
+        return ((place, script, letters, seconds) for place, (script, letters, seconds) in self._select(query))
+
+    def measured(self) -> Iterator[tuple[Place, Measurements, list[str]]]:
+        """Each sample, with its measurements and the names of its findings."""
+        query = f"""SELECT row, part, id, (SELECT group_concat(finding, ' ') FROM flags WHERE flags.row = clips.row),
+                    {", ".join(NAMES)} FROM clips JOIN measurements USING (row) ORDER BY row"""
+        for place, (findings, *values) in self._select(query):
+            yield place, Measurements(*values), sorted((findings or "").split())
 
     def repeated_ids(self) -> Iterator[Place]:
         self._database.execute(_BY_ID)
@@ -139,7 +192,7 @@ class Ledger:
                     detail = f"{value}, against {usual} in {len(votes[usual]):,} others"
                     self.flag_rows(check, rows.runs(), field, detail)
         self._votes.clear()
-        order = {check.name.lower(): index for index, check in enumerate(Check)}
+        order = {check.key: index for index, check in enumerate(Check)}
         return sorted(self._findings.values(), key=lambda each: (SEVERITIES.index(each.severity), order[each.check]))
 
     def _select(self, query: str, *values: Any) -> Iterator[tuple[Place, list[Any]]]:

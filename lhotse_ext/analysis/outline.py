@@ -39,6 +39,8 @@ def consequences(report: Json) -> Lines:
     """The lines beside the verdict: what training falls back on, what was not checked and what was written."""
     yield from (("Falls back", line) for line in report["fallbacks"])
     yield from (("Not checked", line) for line in report["left_out"])
+    if report["recordings_read"] is False:
+        yield "Not read", "the recordings. Pass --audio to check them for silence, noise, clipping and copies"
     if report["written"] == {}:
         yield "Clean copy", "not written: no sample is sound, or a file is damaged"
     for path, count in (report["written"] or {}).items():
@@ -56,7 +58,8 @@ def evidence(finding: Json, most_ids: int) -> Lines:
         more = finding["count"] - len(ids)
         yield "ids", ", ".join(ids) + (f" and {more:,} more" if more else "")
     if finding["detail"]:
-        yield "first" if finding["count"] > 1 else "found", finding["detail"]
+        label = "worst" if finding["cases"] and finding["cases"][0]["value"] is not None else "first"
+        yield label if finding["count"] > 1 else "found", finding["detail"]
     yield "remedy", finding["remedy"]
 
 
@@ -65,7 +68,8 @@ def sections(part: Json) -> Iterator[tuple[str, list[tuple[str, str]]]]:
     every = [("Fields", _fields(part))]
     every += [(f"Values: {field}", _values(each)) for field, each in part["values"].items()]
     every += [(f"Codes: {field}", _codes(each)) for field, each in part["codes"].items()]
-    every += [("Text", _text(part["text"])), ("Alignments", _alignments(part["alignments"]))]
+    every += [("Recordings", _recordings(part["recordings"])), ("Text", _text(part["text"]))]
+    every += [("Speaking", _speaking(part["speaking"])), ("Alignments", _alignments(part["alignments"]))]
     every += [("Across fields", _across(part["across"]))]
     return ((title, found) for title, lines in every if (found := list(lines)))
 
@@ -78,7 +82,7 @@ def part_title(name: str, part: Json) -> str:
 def example(sample: Json) -> Lines:
     if sample["text"]:
         tokens = f" ({plural(sample['text_tokens'], 'token')})" if sample["text_tokens"] else ""
-        yield "text", _shortened(sample["text"], len(sample["text"])) + tokens
+        yield "text", shortened(sample["text"], len(sample["text"])) + tokens
     for name, field in sample["fields"].items():
         first = " ".join(
             "NaN/inf" if x is None else f"{x:.3g}" if isinstance(x, float) else str(x) for x in field["first"]
@@ -158,13 +162,30 @@ def _codes(found: Json) -> Lines:
             yield f"level {level}", f"{used} in {use['tokens']:,} tokens, perplexity {use['perplexity']:,.1f}"
 
 
+def _recordings(found: Json | None) -> Lines:
+    if found is None:
+        return
+    counts = {"read": "read", "unreadable": "unreadable", "absent": "samples have none and were passed over"}
+    yield "recordings", ", ".join(f"{found[key]:,} {words}" for key, words in counts.items() if found[key]) or "none"
+    yield from _spread("level, dB", found["level_db"], ".0f")
+    yield from _spread("signal/noise, dB", found["snr_db"], ".0f")
+    yield from _spread("silence before, s", found["leading_silence"], ".2f")
+    yield from _spread("silence after, s", found["trailing_silence"], ".2f")
+
+
+def _speaking(found: Json) -> Lines:
+    for script, rates in found["rates"].items():
+        yield from _spread(f"{script} letters/s", rates["letters_per_second"], ".1f")
+    yield from _spread("alignment score", found["scores"], ".2f")
+
+
 def _text(found: Json) -> Lines:
     for name in ("characters", "words", "tokens"):
         yield from _spread(name, found[name])
     if found["unspaced"]:
         yield ("no spaces", f"in {plural(found['unspaced'], 'sample')}, each letter of such a script counts as a word")
     for name, each in found["examples"].items():
-        yield name, f"{each['id']}: {_shortened(each['text'], each['characters'])}"
+        yield name, f"{each['id']}: {shortened(each['text'], each['characters'])}"
 
 
 def _alignments(found: Json | None) -> Lines:
@@ -194,7 +215,7 @@ def _shares(counts: Mapping[str, int]) -> str:
     return " and ".join(f"{name} ({count:,})" if len(counts) > 1 else name for name, count in counts.items())
 
 
-def _shortened(text: str, length: int, most: int = 200) -> str:
+def shortened(text: str, length: int, most: int = 200) -> str:
     return text if length <= most else f"{text[:most]}... ({length:,} characters)"
 
 

@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 import numpy as np
 import soundfile
 
+from lhotse_ext.analysis.examples import Sound
 from lhotse_ext.analysis.known_models import is_snac
-from lhotse_ext.analysis.survey import Sound
 from lhotse_ext.audio.reading import read_cut
 from lhotse_ext.errors import ConfigError, DataError
 from lhotse_ext.extractors import decoder_for
@@ -80,7 +80,7 @@ def player(label: str, samples: np.ndarray, sampling_rate: int, shortened: bool)
     file = io.BytesIO()
     soundfile.write(file, samples.clip(-1, 1), sampling_rate, "PCM_16", format="FLAC")
     if shortened:
-        label += f", first {len(samples) / sampling_rate:.0f} s"
+        label = f"{label} (first {len(samples) / sampling_rate:.0f} s)".lstrip()
     return Player(label, "data:audio/flac;base64," + base64.b64encode(file.getvalue()).decode())
 
 

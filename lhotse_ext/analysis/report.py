@@ -3,12 +3,15 @@
 import dataclasses
 import json
 import os
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
+from lhotse.cut import Cut
+
 from lhotse_ext.analysis import terminal
+from lhotse_ext.analysis.examples import Sound
 from lhotse_ext.analysis.findings import Finding
-from lhotse_ext.analysis.survey import Sound
 from lhotse_ext.errors import ConfigError
 from lhotse_ext.files import replacing, user_path
 
@@ -27,6 +30,8 @@ class Report:
     :param parts: by part, each section's statistics and the first samples.
     :param size: ``files``, ``bytes`` and ``bytes_per_sample`` on disk.
     :param written: the samples in each file of the clean copy, if one was asked for.
+    :param recordings_read: whether the recordings were checked; None if the dataset has none.
+    :param thresholds: the limits that were applied, by the name of the check.
     """
 
     dataset: str
@@ -38,6 +43,10 @@ class Report:
     size: dict[str, Any]
     written: dict[str, int] | None
     _sounds: dict[str, list[Sound]] = dataclasses.field(compare=False)
+    _: dataclasses.KW_ONLY
+    recordings_read: bool | None = None
+    thresholds: dict[str, float] = dataclasses.field(default_factory=dict)
+    _cuts: Mapping[str, Iterable[Cut]] = dataclasses.field(default_factory=dict, compare=False)
 
     @property
     def errors(self) -> list[Finding]:
@@ -64,7 +73,7 @@ class Report:
     def write_html(
         self, path: str | os.PathLike[str], snac: str | os.PathLike[str] | None = None, *, decode: bool = False
     ) -> None:
-        """Write one page that needs no other file, with plots and audio.
+        """Write one page that needs no other file, with plots and the audio of each finding's worst clips.
 
         :param snac: a SNAC model's hub name or folder, to play SNAC codes with. A ``.pt`` list names no model
             and has no other audio.
@@ -73,7 +82,7 @@ class Report:
         from lhotse_ext.analysis import page, players
 
         decoders = players.Decoders(os.fspath(snac) if snac else None, decode)
-        _write(user_path(path), page.render(self.to_dict(), self._sounds, decoders))
+        _write(user_path(path), page.render(self.to_dict(), self._sounds, self._cuts, decoders))
 
     def __str__(self) -> str:
         return self.to_text()

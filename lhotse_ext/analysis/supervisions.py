@@ -5,6 +5,7 @@ from numbers import Real
 
 from lhotse import SupervisionSegment
 from lhotse.cut import Cut
+from lhotse.supervision import AlignmentItem
 
 from lhotse_ext.analysis.catalogue import Check
 from lhotse_ext.analysis.clips import Clip, Word, malformed
@@ -23,6 +24,7 @@ def read_supervisions(clip: Clip, cut: Cut) -> None:
             clip.faults.append(malformed("text", each.text, "a string"))
         elif text := (each.text or "").strip():
             texts.append(text)
+            clip.transcribed_seconds = (clip.transcribed_seconds or 0) + max(each.duration, 0)
             if overhangs(each, cut):
                 span = f"{each.start:.2f} to {each.end:.2f} s of a {cut.duration:.2f} s cut"
                 clip.faults.append((Check.TEXT_BEYOND_CUT, "text", span))
@@ -44,10 +46,14 @@ def _words(clip: Clip, supervision: SupervisionSegment, origin: float) -> list[W
     items = (supervision.alignment or {}).get("word") or []
     try:
         return [
-            Word(item.symbol, start := float(item.start - origin), start + float(item.duration))
+            Word(item.symbol, start := float(item.start - origin), start + float(item.duration), score=_score(item))
             for item in items
             if item.symbol.strip()  # Some aligners list pauses too.
         ]
     except (AttributeError, TypeError, ValueError):
         clip.faults.append(malformed("words", items, "AlignmentItems with a text and times"))
         return []
+
+
+def _score(item: AlignmentItem) -> float | None:
+    return float(item.score) if isinstance(item.score, Real) and math.isfinite(item.score) else None

@@ -1,68 +1,79 @@
-"""The one pass over a part, which shows each clip to every section."""
+"""The one pass over a dataset, which shows each clip to every section."""
 
-import math
-from dataclasses import dataclass, field
-from typing import Any
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
 
-import numpy as np
-from lhotse.cut import Cut
+from tqdm import tqdm
 
 from lhotse_ext.analysis.catalogue import Check
-from lhotse_ext.analysis.clips import Clip, Part, UnreadablePart
+from lhotse_ext.analysis.clips import Clip, Part, Place, UnreadablePart
+from lhotse_ext.analysis.examples import EXAMPLES, Sound, describe, sound_of
 from lhotse_ext.analysis.known_models import SNAC, WHISPER
 from lhotse_ext.analysis.ledger import Ledger
-from lhotse_ext.analysis.sections.agreement import Agreement
-from lhotse_ext.analysis.sections.alignments import Alignments, has_possible_times
+from lhotse_ext.analysis.measurements import Measurements
+from lhotse_ext.analysis.sections.agreement import Agreement, compare_samples
+from lhotse_ext.analysis.sections.alignments import Alignments
 from lhotse_ext.analysis.sections.codes import Codes
 from lhotse_ext.analysis.sections.models import Models
 from lhotse_ext.analysis.sections.presence import Presence
+from lhotse_ext.analysis.sections.speaking import Speaking
 from lhotse_ext.analysis.sections.transcripts import Transcripts
 from lhotse_ext.analysis.sections.values import Values
 from lhotse_ext.analysis.tallies import Distribution
-from lhotse_ext.store.provenance import Provenance
+from lhotse_ext.analysis.thresholds import Thresholds
 
-_EXAMPLES = 3
-_FIRST_VALUES = 7
-
-
-@dataclass
-class Sound:
-    """What an example can be played from: its recording, and by field its codes ``(frames, slots)``."""
-
-    cut: Cut | None
-    codes: dict[str, tuple[Provenance, np.ndarray]]
+if TYPE_CHECKING:
+    from lhotse_ext.analysis.sections.recordings import Recordings
 
 
-@dataclass
 class Survey:
     """
-    :param summary: the part's entry in the report.
-    :param sounds: one for each of the summary's examples.
+    :param quick: skip the alignment and cross-field sections.
+    :param threads: how many read the recordings; 0 to leave them unread.
+    :ivar summaries: by part, its entry in the report.
+    :ivar sounds: by part, one for each of the summary's examples.
     """
 
-    summary: dict[str, Any] = field(default_factory=dict)
-    fallbacks: list[str] = field(default_factory=list)
-    sounds: list[Sound] = field(default_factory=list)
+    def __init__(self, ledger: Ledger, thresholds: Thresholds, quick: bool, threads: int) -> None:
+        self._ledger, self._thresholds, self._quick, self._threads = ledger, thresholds, quick, threads
+        self._models, self._speaking = Models(ledger), Speaking(ledger, thresholds)
+        self._recordings: Recordings | None = None
+        if threads:
+            from lhotse_ext.analysis.sections import recordings  # It loads numba.
 
+            self._recordings = recordings.Recordings(ledger, thresholds)
+        self._presences: dict[str, Presence] = {}
+        self.summaries: dict[str, dict[str, Any]] = {}
+        self.sounds: dict[str, list[Sound]] = {}
 
-def survey(part: Part, ledger: Ledger, models: Models, quick: bool) -> Survey:
-    """:param quick: skip the alignment and cross-field sections."""
-    result, durations = Survey(), Distribution(2)
-    examples: list[dict[str, Any]] = []
-    presence = Presence(part, ledger)
-    sections: dict[str, Any] = {"fields": presence, "text": Transcripts()}
-    if not quick:
-        sections |= {"alignments": Alignments(part.words_name, ledger), "across": Agreement(part, ledger)}
-    arrays: dict[tuple[str, str], Codes | Values] = {}
+    def close(self) -> None:
+        if self._recordings:
+            self._recordings.close()
 
-    try:
-        for clip in part.clips():
-            place = ledger.enter(part.name, clip.id)
+    @property
+    def has_recordings(self) -> bool:
+        return any(presence.with_audio for presence in self._presences.values())
+
+    @property
+    def is_before_extraction(self) -> bool:
+        """Whether only recordings were checked, of a corpus that has no fields yet."""
+        has_fields = any(presence.extracted for presence in self._presences.values())
+        return bool(self._recordings) and self.has_recordings and not has_fields
+
+    def read(self, part: Part, bar: tqdm) -> None:
+        ledger, durations = self._ledger, Distribution(2)
+        presence = self._presences[part.name] = Presence(part, ledger)
+        sections: dict[str, Any] = {"fields": presence, "text": Transcripts()}
+        if not self._quick:
+            sections |= {"alignments": Alignments(part.words_name, ledger), "across": Agreement(part, ledger)}
+        arrays: dict[tuple[str, str], Codes | Values] = {}
+        examples: list[Clip] = []
+
+        for place, clip in self._measured_clips(part):
             for check, name, detail in clip.faults:
                 ledger.flag(check, place, name, detail)
-            for section in sections.values():
+            for section in (*sections.values(), self._models):
                 section.add(place, clip)
-            models.add(place, clip)
             for name, each in clip.fields.items():
                 key = ("codes" if each.provenance.is_codes else "values", name)
                 if key not in arrays:
@@ -70,24 +81,61 @@ def survey(part: Part, ledger: Ledger, models: Models, quick: bool) -> Survey:
                 arrays[key].add(place, clip, each)
             if clip.seconds is not None:
                 durations.add(clip.seconds)
-            ledger.enter_files(clip.files)
-            if len(examples) < _EXAMPLES:
-                examples.append(_example(clip))
-                result.sounds.append(_sound(clip))
-    except UnreadablePart as error:
-        ledger.flag_part(Check.DAMAGED_FILE, part.name, detail=str(error))
-    if not presence.rows:
-        ledger.flag_part(Check.EMPTY_DATASET, part.name)
+            if clip.files:
+                ledger.enter_files(clip.files)
+            if len(examples) < EXAMPLES:
+                examples.append(clip)
+            bar.update()
+        if not presence.rows:
+            ledger.flag_part(Check.EMPTY_DATASET, part.name)
 
-    result.summary = {"samples": len(presence.rows), "seconds": durations.summary()}
-    result.summary |= {"codes": {}, "values": {}, "alignments": None, "across": None}
-    result.summary |= {name: section.summary() for name, section in sections.items()}
-    for (kind, name), section in arrays.items():
-        result.summary[kind][name] = section.summary()
-    result.summary |= _by_extractor(result.summary)
-    result.summary["examples"] = examples
-    result.fallbacks = list(presence.fallbacks())
-    return result
+        summary: dict[str, Any] = {"samples": len(presence.rows), "seconds": durations.summary()}
+        summary |= {"codes": {}, "values": {}, "alignments": None, "across": None}
+        summary |= {name: section.summary() for name, section in sections.items()}
+        for (kind, name), section in arrays.items():
+            summary[kind][name] = section.summary()
+        self.summaries[part.name] = summary | _by_extractor(summary) | {"examples": list(map(describe, examples))}
+        self.sounds[part.name] = list(map(sound_of, examples))
+
+    def compare_parts(self) -> None:
+        """Make the checks that need every part, once all are read."""
+        if not self.is_before_extraction:
+            for presence in self._presences.values():
+                presence.compare(self._presences)
+        if not self._quick:
+            self._models.check()
+            compare_samples(self._ledger, self.summaries)
+        self._speaking.check()
+        if self._recordings:
+            self._recordings.check_copies()
+        for name, summary in self.summaries.items():
+            summary["speaking"] = self._speaking.summary(name)
+            summary["recordings"] = self._recordings.summary(name) if self._recordings else None
+
+    def fallbacks(self) -> list[str]:
+        """In words, what training will do in place of optional fields that are absent."""
+        if self.is_before_extraction:
+            return []
+        return [line for presence in self._presences.values() for line in presence.fallbacks()]
+
+    def _measured_clips(self, part: Part) -> Iterator[tuple[Place, Clip]]:
+        """Enter each clip and its measurements in the ledger, up to where the part breaks off."""
+        if self._recordings:
+            clips = self._recordings.examine(part.clips(), self._threads)
+        else:
+            clips = ((clip, None) for clip in part.clips())
+        try:
+            for clip, found in clips:
+                place = self._ledger.enter(part.name, clip.id)
+                measured = found.measured if found else Measurements()
+                measured.seconds = clip.seconds
+                self._speaking.add(place, clip, measured)
+                if self._recordings:
+                    self._recordings.add(place, found)
+                self._ledger.enter_measurements(place, measured)
+                yield place, clip
+        except UnreadablePart as error:
+            self._ledger.flag_part(Check.DAMAGED_FILE, part.name, detail=str(error))
 
 
 def _by_extractor(summary: dict[str, Any]) -> dict[str, Any]:
@@ -98,33 +146,3 @@ def _by_extractor(summary: dict[str, Any]) -> dict[str, Any]:
         key = keys.get(found["extractor"], "other")
         grouped[key][name] = {"nan": 0, "infinity": 0, "near_constant": 0} | found if key == "other" else found
     return grouped
-
-
-def _example(clip: Clip) -> dict[str, Any]:
-    return {
-        "id": clip.id,
-        "seconds": clip.seconds,
-        "text": clip.text,
-        "text_tokens": None if clip.text_tokens is None else len(clip.text_tokens),
-        "fields": {
-            name: {
-                "dtype": each.dtype,
-                "shape": [each.frames, each.width] if each.provenance.is_codes else list(each.values.shape),
-                # JSON has no NaN.
-                "first": [x if math.isfinite(x) else None for x in each.values.flat[:_FIRST_VALUES].tolist()],
-            }
-            for name, each in clip.fields.items()
-        },
-        "words": [
-            {"word": word.text, "start": word.start, "end": word.end} for word in filter(has_possible_times, clip.words)
-        ],
-    }
-
-
-def _sound(clip: Clip) -> Sound:
-    codes = {
-        name: (each.provenance, each.values[: each.frames * each.width].reshape(-1, each.width).copy())
-        for name, each in clip.fields.items()
-        if each.provenance.is_codes
-    }
-    return Sound(clip.cut if clip.cut is not None and clip.cut.has_recording else None, codes)

@@ -31,6 +31,12 @@ class Distribution:
         if value > self._most:
             self._most = value
 
+    def counts_between(self, edges: np.ndarray) -> dict[str, list[Any]]:
+        """A histogram with these ``edges``. Its first and last bars also count the values beyond them."""
+        values = (np.array(list(self._counts), np.float64) / self._scale).clip(edges[0], edges[-1])
+        counts, _ = np.histogram(values, edges, weights=np.array(list(self._counts.values()), np.int64))
+        return {"edges": edges.tolist(), "counts": counts.tolist()}
+
     def summary(self) -> dict[str, Any] | None:
         """The statistics, or None if nothing was added. The histogram has bars of ``width``, from ``start`` on."""
         if not self.count:

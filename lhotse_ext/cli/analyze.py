@@ -9,16 +9,48 @@ import click
 
 from lhotse_ext import analysis
 from lhotse_ext.cli.cut_arguments import EXISTING
+from lhotse_ext.files import user_path
 from lhotse_ext.store.manifests import manifest_kind
 
 _REPORT = click.Path(dir_okay=False, path_type=Path)
 _DATA_SUFFIXES = (".jsonl", ".gz", ".pt", ".pth", ".h5")
 
 
+def _thresholds(context: click.Context, option: click.Parameter, texts: tuple[str, ...]) -> dict[str, float]:
+    thresholds = {}
+    for text in texts:
+        name, _, value = text.partition("=")
+        try:
+            thresholds[name.strip()] = float(value)
+        except ValueError:
+            raise click.BadParameter(f"Give a check and a number, as in low_level=-45, not {text!r}.") from None
+    return thresholds
+
+
+def _names(context: click.Context, option: click.Parameter, texts: tuple[str, ...]) -> list[str]:
+    return [name for text in texts for name in text.replace(",", " ").split()]
+
+
 @click.command()
 @click.argument("path", type=EXISTING, required=False)
 @click.argument("target_cuts", type=EXISTING, required=False)
 @click.option("--path", "named_path", type=EXISTING, metavar="FILE", help="Another way to give PATH.")
+@click.option("--audio", is_flag=True, help="Also read the recordings: silence, noise, clipping, copies and leaks.")
+@click.option(
+    "-j",
+    "--num-jobs",
+    type=click.IntRange(min=1),
+    metavar="N",
+    help="Threads that read recordings. [default: all cores]",
+)
+@click.option(
+    "--threshold",
+    "thresholds",
+    multiple=True,
+    callback=_thresholds,
+    metavar="CHECK=VALUE",
+    help="Set the limit of a check, as in low_level=-45. It may be repeated.",
+)
 @click.option("--max-samples", type=click.IntRange(min=1), metavar="N", help="Read only the first N samples.")
 @click.option("--quick", is_flag=True, help="Skip the alignment and cross-field sections.")
 @click.option("--allow-untrained", is_flag=True, help="Make untrained weights a warning, not an error.")
@@ -31,6 +63,14 @@ _DATA_SUFFIXES = (".jsonl", ".gz", ".pt", ".pth", ".h5")
     type=click.Path(path_type=Path),
     help="Write the dataset without its faulty samples to this folder, .jsonl.gz or .pt file.",
 )
+@click.option(
+    "--drop",
+    multiple=True,
+    callback=_names,
+    metavar="CHECKS",
+    help="Also leave these warnings' samples out of the clean copy, as in silence,clipping; or all.",
+)
+@click.option("--write-table", type=_REPORT, help="Write each clip's measurements to this .csv, .tsv or .jsonl file.")
 def analyze(
     path: Path | None,
     target_cuts: Path | None,
@@ -44,7 +84,7 @@ def analyze(
     """Check that a dataset is ready to train on. Exit status: 0 if it is, 1 if it is not.
 
     PATH is an extraction folder, a cut manifest or a speech-to-speech .pt list. With TARGET_CUTS, the two
-    are checked as pairs, joined by id.
+    are checked as pairs, joined by id. With --audio it may also be a corpus that is only prepared.
     """
     data = path or named_path
     if data is None or (path and named_path):
@@ -54,7 +94,7 @@ def analyze(
     inputs = {each.resolve() for each in (data, target_cuts) if each}
     for file in filter(None, (json_file, html_file)):
         # As in `--json questions.jsonl.gz answers.jsonl.gz`, where --json was taken for a flag.
-        if file.resolve() in inputs or _holds_data(file):
+        if user_path(file).resolve() in inputs or _holds_data(file):
             raise click.UsageError(f"The report would overwrite {file}. Give --json and --html a file of their own.")
 
     report = analysis.analyze(data, target_cuts, **options)

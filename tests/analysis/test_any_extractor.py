@@ -9,7 +9,6 @@ from lhotse.utils import fastcopy
 
 from lhotse_ext import extract
 from lhotse_ext.analysis import analyze
-from lhotse_ext.extractors import as_model_extractor
 from tests.analysis import kit
 from tests.analysis.kit import found, store
 from tests.support import write_cuts
@@ -85,7 +84,8 @@ def test_ready_made_codes_need_no_audio_and_no_weights(drafts, tmp_path):
 @pytest.mark.filterwarnings("ignore")
 def test_lhotses_filterbank_at_a_rate_where_its_step_is_rounded(tmp_path):
     cuts, fbank = write_cuts(tmp_path / "audio", [12, 11]), Fbank(FbankConfig(sampling_rate=22050))
-    extract(cuts, {"snac": as_model_extractor(fbank)}, tmp_path / "out")
+    cuts = cuts.filter_supervisions(lambda supervision: False).to_eager()
+    extract(cuts, {"snac": fbank}, tmp_path / "out")
     report = analyze(tmp_path / "out")
     assert report.findings == [] and report.parts[""]["values"]["snac"]["widths"] == {"80": 2}
     assert analyze(cuts.compute_and_store_features(fbank, tmp_path / "own", storage_type=NumpyFilesWriter)).ready

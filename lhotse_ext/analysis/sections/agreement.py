@@ -13,7 +13,7 @@ from lhotse_ext.analysis.ledger import Ledger
 from lhotse_ext.analysis.sections.alignments import SLACK, WRONG_RATE, has_possible_times
 from lhotse_ext.analysis.sections.transcripts import count_letters, count_words
 from lhotse_ext.analysis.tallies import Distribution
-from lhotse_ext.store.parts import partner_of
+from lhotse_ext.store.parts import is_training, partner_of
 from lhotse_ext.text.tokens import ORPHEUS
 from lhotse_ext.text.transcripts import UNSPACED
 
@@ -91,7 +91,7 @@ class Agreement:
 def compare_samples(ledger: Ledger, parts: Iterable[str]) -> None:
     """Flag duplicates, and halves of pairs that stand alone. Every part must have been read."""
     for place in ledger.repeated_ids():
-        ledger.flag(Check.DUPLICATE_ID, place)
+        ledger.flag(Check.DUPLICATE_ID, place, keep=True)  # The clean copy takes each id once.
     for part in parts:
         if partner := partner_of(part):
             for place in ledger.unmatched(part, partner):
@@ -99,7 +99,11 @@ def compare_samples(ledger: Ledger, parts: Iterable[str]) -> None:
     for place, field, first in ledger.repeated_arrays():
         if (first.part, first.id) != (place.part, place.id):
             where = "" if first.part == place.part else f" in {first.part}"
-            ledger.flag(Check.DUPLICATE_CONTENT, place, field, f"equal to {first.id}{where}")
+            is_held_out = is_training(first.part) and not is_training(place.part)  # Then the training copy must go.
+            detail = f"equal to {first.id}{where}"
+            ledger.flag(Check.DUPLICATE_CONTENT, place, field, detail, like=first, keep=is_held_out)
+            if is_held_out and Check.DUPLICATE_CONTENT in ledger.dropped:
+                ledger.bar(first)
 
 
 def _far_apart(found: int, expected: int, allowance: int = 0) -> bool:

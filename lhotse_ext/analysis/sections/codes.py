@@ -141,7 +141,7 @@ class Codes:
         misplaced = bad & offset & (tokens >= first) & (tokens < first + slots * size)
         for check, chosen in ((Check.WRONG_SLOT, misplaced), (Check.OUT_OF_RANGE, bad & ~misplaced)):
             if count := int(np.count_nonzero(chosen)):
-                self._totals[check.name.lower()] += count
+                self._totals[check.key] += count
                 frame, slot = divmod(position := int(chosen.argmax()), slots)
                 low = first + slot * size if offset else 0
                 detail = (

@@ -1,7 +1,7 @@
 """Fields: which are there, which must be, and what training falls back on where the others are not."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from lhotse_ext.analysis.catalogue import Check
@@ -22,7 +22,7 @@ class Presence:
         self._present: dict[str, Rows] = defaultdict(Rows)
         self._usable: Counter[str] = Counter()
         self._bytes: Counter[str] = Counter()
-        self._with_text, self._with_audio = Rows(), Rows()
+        self._with_text, self.with_audio = Rows(), Rows()
         self._counts: Counter[str] = Counter()
 
     def add(self, place: Place, clip: Clip) -> None:
@@ -40,7 +40,7 @@ class Presence:
         if clip.text or has_tokens:
             self._with_text.add(place.row)
         if clip.cut is not None and clip.cut.has_recording:
-            self._with_audio.add(place.row)
+            self.with_audio.add(place.row)
         self._counts["text"] += bool(clip.text)
         self._counts["tokens"] += has_tokens
         self._counts["words"] += bool(clip.words)
@@ -56,9 +56,6 @@ class Presence:
         """Flag what is missing, and give the counts of each field."""
         for name in self.extracted:
             self._ledger.flag_rows(Check.MISSING_FIELD, self._present[name].gaps(self.rows), name)
-        if not self.extracted:  # Only a question's embeddings can be made during training.
-            lacking = self._with_audio.gaps(self.rows) if side_of(self._part.name) == "source" else [self.rows]
-            self._ledger.flag_rows(Check.NO_FIELDS, lacking)
         if self._with_text:
             self._ledger.flag_rows(Check.MISSING_TEXT, self._with_text.gaps(self.rows), self._part.text_name)
 
@@ -77,6 +74,25 @@ class Presence:
             for name, kind in optional.items()
         } | arrays
 
+    def compare(self, others: Mapping[str, "Presence"]) -> None:
+        """Flag what the part lacks as a whole.
+
+        :param others: every part of the dataset, by name.
+        """
+        side = side_of(self._part.name)
+        if not self.extracted:  # Only a question's embeddings can be made during training.
+            lacking = self.with_audio.gaps(self.rows) if side == "source" else [self.rows]
+            self._ledger.flag_rows(Check.NO_FIELDS, lacking)
+            return
+        if side == "target" and not any(each.is_codes for each in self.extracted.values()):
+            detail = f"they have only {', '.join(self.extracted)}"
+            self._ledger.flag_rows(Check.ANSWERS_WITHOUT_CODES, [self.rows], detail=detail)
+        splits = {part: other for part, other in others.items() if side_of(part) == side}
+        holders = {name: part for part, other in splits.items() for name in other.extracted}
+        for name, holder in holders.items():
+            if name not in self._declared:
+                self._ledger.flag_rows(Check.SPLIT_LACKS_FIELD, [self.rows], name, f"{holder or 'the rest'} has it")
+
     def fallbacks(self) -> Iterator[str]:
         """In words, what training will do in place of a field that is absent."""
         are_codes = [provenance.is_codes for provenance in self.extracted.values()]
@@ -86,8 +102,8 @@ class Presence:
             return f"{count:,} of {len(self.rows):,} {noun}"
 
         if side_of(self._part.name) == "source":
-            if all(are_codes) and self._with_audio:
-                yield f"{share(len(self._with_audio))} have no Whisper embeddings: computed on the fly"
+            if all(are_codes) and self.with_audio:
+                yield f"{share(len(self.with_audio))} have no Whisper embeddings: computed on the fly"
             return
         if self._counts["untokenised"]:
             yield f"{share(self._counts['untokenised'])} have no text tokens: tokenised on the fly"

@@ -56,8 +56,8 @@ class Values:
 
     def _flag(self, check: Check, place: Place, detail: str) -> None:
         self._ledger.flag(check, place, self._name, detail)
-        if check.name.lower() in self._faulty:
-            self._faulty[check.name.lower()] += 1
+        if check.key in self._faulty:
+            self._faulty[check.key] += 1
 
     def _check_values(self, place: Place, field: Field) -> None:
         values = field.values.reshape(-1, field.width)

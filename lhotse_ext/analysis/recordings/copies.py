@@ -1,0 +1,111 @@
+"""Finding the clips that are copies of one recording, without comparing all pairs.
+
+The signatures of all landmarks are sorted by some of their bits, which brings near ones together, and each is compared
+with its neighbours only. That is repeated with other bits. Two clips that have a near landmark are then compared whole.
+"""
+
+import tempfile
+from array import array
+from collections import defaultdict
+from collections.abc import Iterator
+
+import numpy as np
+
+from lhotse_ext.analysis.recordings import comparing
+from lhotse_ext.analysis.recordings.contours import FREQUENCIES
+from lhotse_ext.analysis.recordings.fingerprints import SIGNATURE_BYTES, SKETCH_SHIFT, Fingerprint
+
+_KEY_BYTES = 4
+_KEY_STARTS = range(0, SIGNATURE_BYTES - _KEY_BYTES + 1, 2)
+_NEIGHBOURS = 2
+_CANDIDATE_BITS = 64  # Of 256. Unrelated landmarks differ in about half.
+_MATCHING_BITS = 40
+_SAME_OFFSET = 0.025  # Seconds.
+_LEAST_MATCHES = 3
+_SEARCHED_FRAMES = np.arange(-5, 5.1, 0.25)
+_MOST_MISFIT = 0.012  # Copies of a spoken digit stayed under 0.007, and other takes by its speaker above 0.04.
+
+
+class Copies:
+    """Holds about 300 bytes a clip in memory, and the sketches of short clips in a temporary file."""
+
+    def __init__(self) -> None:
+        self._rows = array("q")
+        self._ends = array("q", [0])  # Where each clip's landmarks end.
+        self._times, self._signatures = bytearray(), bytearray()
+        self._sketches = tempfile.TemporaryFile()  # noqa: SIM115 (close() closes it)
+        self._sketch_ends = array("q", [0])
+
+    def close(self) -> None:
+        self._sketches.close()
+
+    def add(self, row: int, fingerprint: Fingerprint) -> None:
+        self._rows.append(row)
+        self._ends.append(self._ends[-1] + len(fingerprint.times))
+        self._times += fingerprint.times.tobytes()
+        self._signatures += fingerprint.signatures.tobytes()
+        self._sketch_ends.append(self._sketch_ends[-1] + self._sketches.write(fingerprint.sketch.tobytes()))
+
+    def groups(self) -> list[list[int]]:
+        """The rows of each recording that occurs more than once, in rising order. No clip may be added afterwards."""
+        leaders: dict[int, int] = {}  # Following these from a clip ends at the first clip of its group.
+
+        def leader(clip: int) -> int:
+            while clip in leaders:
+                leaders[clip] = leaders.get(leaders[clip], leaders[clip])  # This halves the way for the next time.
+                clip = leaders[clip]
+            return clip
+
+        for one, other, offset in self._candidates():
+            first, later = sorted((leader(one), leader(other)))
+            if first != later and self._are_copies(one, other, offset):
+                leaders[later] = first
+        members = defaultdict(list)
+        for clip in sorted(leaders):
+            members[leader(clip)].append(self._rows[clip])
+        return [[self._rows[first], *members[first]] for first in sorted(members)]
+
+    def _candidates(self) -> Iterator[tuple[int, int, float]]:
+        """Two clips, and the seconds by which a landmark that they seem to share comes later in the second.
+
+        Each landmark offers only the nearest one that comes before it, so the work is linear. Many copies of one
+        recording still form a chain.
+        """
+        signatures = np.frombuffer(self._signatures, np.uint8).reshape(-1, SIGNATURE_BYTES)
+        if not len(signatures):
+            return
+        times = np.frombuffer(self._times, np.float32)
+        owners = np.repeat(np.arange(len(self._rows), dtype=np.int32), np.diff(self._ends))
+        nearest = np.zeros(len(owners), np.int32)
+        distances = np.full(len(owners), _CANDIDATE_BITS + 1, np.uint8)
+        for start in _KEY_STARTS:
+            keys = signatures[:, start : start + _KEY_BYTES].view(">u4")[:, 0]
+            order = np.argsort(keys, kind="stable")
+            comparing.note_nearest(signatures.view(np.uint64), owners, order, _NEIGHBOURS, nearest, distances)
+        for landmark in np.flatnonzero(distances <= _CANDIDATE_BITS):
+            other = nearest[landmark]
+            yield int(owners[landmark]), int(owners[other]), float(times[other] - times[landmark])
+
+    def _are_copies(self, one: int, other: int, offset: float) -> bool:
+        """A short clip has too few landmarks to be told from another take of its words, so its sketch decides."""
+        if self._has_sketch(one) and self._has_sketch(other):
+            offsets = offset / SKETCH_SHIFT + _SEARCHED_FRAMES
+            return comparing.least_misfit(self._sketch(one), self._sketch(other), offsets) <= _MOST_MISFIT
+        (times, signatures), (other_times, other_signatures) = self._landmarks(one), self._landmarks(other)
+        matches = comparing.count_matches(
+            times + np.float32(offset), signatures, other_times, other_signatures, _SAME_OFFSET, _MATCHING_BITS
+        )
+        return matches >= _LEAST_MATCHES and matches > (len(times) + len(other_times)) / 4
+
+    def _landmarks(self, clip: int) -> tuple[np.ndarray, np.ndarray]:
+        span = slice(self._ends[clip], self._ends[clip + 1])
+        signatures = np.frombuffer(self._signatures, np.uint64).reshape(-1, SIGNATURE_BYTES // 8)
+        return np.frombuffer(self._times, np.float32)[span], signatures[span]
+
+    def _has_sketch(self, clip: int) -> bool:
+        return self._sketch_ends[clip] < self._sketch_ends[clip + 1]
+
+    def _sketch(self, clip: int) -> np.ndarray:
+        self._sketches.seek(self._sketch_ends[clip])
+        content = self._sketches.read(self._sketch_ends[clip + 1] - self._sketch_ends[clip])
+        return np.frombuffer(content, np.uint8).reshape(-1, len(FREQUENCIES)).astype(np.float32)
