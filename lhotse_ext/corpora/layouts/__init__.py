@@ -10,6 +10,9 @@ from lhotse_ext.corpora.layouts.recordings import RecordingManifest
 from lhotse_ext.corpora.layouts.sidecars import BareAudio, Sidecars
 from lhotse_ext.corpora.layouts.tables import AnyTable, MainTable, SplitTables
 from lhotse_ext.corpora.layouts.vctk import Vctk
+from lhotse_ext.corpora.packed.huggingface import HuggingFaceDataset
+from lhotse_ext.corpora.packed.nemo import NemoTarredSet
+from lhotse_ext.corpora.packed.webdataset import WebDataset
 from lhotse_ext.corpora.reader import Reader
 
 #: Layouts that the names of a folder's files give away. They are tried before its subfolders are taken as splits.
@@ -20,6 +23,9 @@ MARKED_LAYOUTS: tuple[type[Reader], ...] = (
     CutManifest,
     RecordingManifest,
     Aishell,
+    HuggingFaceDataset,
+    NemoTarredSet,
+    WebDataset,
     KaldiFolder,
     MultilingualLibriSpeech,
     Vctk,

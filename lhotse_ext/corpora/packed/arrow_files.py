@@ -1,0 +1,169 @@
+"""One Parquet or Arrow file, read a few rows at a time. That takes pyarrow, and neither torchcodec nor FFmpeg."""
+
+import io
+import json
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import soundfile
+
+from lhotse_ext.corpora.names import has_audio_suffix
+from lhotse_ext.corpora.packed.copies import BrokenShardError
+from lhotse_ext.corpora.packed.roles import AUDIO_ROLES, role_of
+from lhotse_ext.extras import require
+
+_BATCH_BYTES = 4 << 20
+_BATCH_ROWS = 256
+
+
+class ArrowFile:
+    """A shard of a Hugging Face dataset. Every method raises :class:`BrokenShardError` if it is damaged."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self._arrow = require("pyarrow", "parquet", f"Reading {path.name}")
+        self._parquet = require("pyarrow.parquet", "parquet", f"Reading {path.name}")
+        self._is_parquet = path.suffix.lower() == ".parquet"
+        with self._opened() as reader:
+            self._schema = reader.schema_arrow if self._is_parquet else reader.schema
+        self._features = _features(self._schema.metadata or {})
+        #: All its columns, and those that hold audio itself and not just a path.
+        self.columns: list[str] = self._schema.names
+        self.audio_columns = [field.name for field in self._schema if self._holds_audio(field)]
+
+    def count_rows(self) -> int:
+        """The number of rows."""
+        with self._opened() as reader:
+            if self._is_parquet:
+                return reader.metadata.num_rows
+            return sum(batch.num_rows for batch in self._record_batches(reader))
+
+    def rows(self) -> Iterator[dict[str, Any] | ValueError]:
+        """Each row without its bytes, or why it is unreadable. Of an audio column, only ``audio.path`` is given."""
+        wanted = []
+        for field in self._schema:
+            members = self._members(field)
+            if "bytes" not in members and field.name not in self.audio_columns and not self._is_binary(field):
+                wanted.append((field.name, None))
+            elif "path" in members:
+                wanted.append((field.name, "path"))
+        if not wanted:
+            yield from ({} for _ in range(self.count_rows()))
+            return
+        labels = {name: names for name, _ in wanted if (names := self._feature(name).get("names"))}
+        for columns in self._batches(wanted):
+            for row in _python_rows(self._arrow.table({name: self._plain(each) for name, each in columns.items()})):
+                for name, names in labels.items() if isinstance(row, dict) else ():  # A ClassLabel holds numbers.
+                    if isinstance(row[name], int):
+                        row[name] = names[row[name]] if 0 <= row[name] < len(names) else None
+                yield row
+
+    def audio(self, column: str) -> Iterator[bytes | None]:
+        """The content of each row's file. Samples that are stored as numbers become a WAV file."""
+        members = self._members(self._schema.field(column))
+        for columns in self._batches([(column, "bytes" if "bytes" in members else None)]):
+            (values,) = columns.values()
+            for value in values:
+                content = value.as_py()
+                yield _as_wav(content) if isinstance(content, dict) else content
+
+    def _batches(self, wanted: list[tuple[str, str | None]]) -> Iterator[dict[str, Any]]:
+        """The ``wanted`` columns, or members of columns, of a few rows at a time."""
+        paths = [f"{name}.{member}" if member else name for name, member in wanted]
+        with self._opened() as reader:
+            if self._is_parquet:
+                batches = reader.iter_batches(_batch_rows(reader.metadata), columns=paths, use_threads=False)
+            else:
+                batches = self._record_batches(reader)
+            for batch in batches:
+                columns = {}
+                for path, (name, member) in zip(paths, wanted, strict=True):
+                    column = batch.column(name)
+                    columns[path] = column.flatten()[column.type.get_field_index(member)] if member else column
+                    if not self._is_parquet:  # pyarrow trusts an Arrow file's offsets, and would crash on wrong ones.
+                        columns[path].validate(full=True)
+                for first in range(0, batch.num_rows, _BATCH_ROWS):
+                    yield {path: column.slice(first, _BATCH_ROWS) for path, column in columns.items()}
+
+    @contextmanager
+    def _opened(self) -> Iterator[Any]:
+        try:
+            if self._is_parquet:
+                options = {"buffer_size": 1 << 20, "pre_buffer": False, "page_checksum_verification": True}
+                with self.path.open("rb") as file:
+                    yield self._parquet.ParquetFile(file, **options)
+            else:
+                with self._arrow.memory_map(str(self.path)) as file:
+                    is_stream = file.read(6) != b"ARROW1"
+                    file.seek(0)
+                    yield self._arrow.ipc.open_stream(file) if is_stream else self._arrow.ipc.open_file(file)
+        except MemoryError:
+            raise
+        except (self._arrow.ArrowException, OSError, KeyError, UnicodeError) as error:
+            raise BrokenShardError(str(error)) from error
+
+    def _record_batches(self, reader: Any) -> Iterator[Any]:
+        if hasattr(reader, "get_batch"):
+            return map(reader.get_batch, range(reader.num_record_batches))
+        return iter(reader)
+
+    def _holds_audio(self, field: Any) -> bool:
+        members = self._members(field)
+        if "bytes" in members:  # Images and videos are stored alike.
+            return self._feature(field.name).get("_type") not in ("Image", "Video", "Pdf", "Nifti")
+        if self._is_binary(field):
+            return role_of(field.name) in AUDIO_ROLES or has_audio_suffix(f"a.{field.name}") or "audio" in field.name
+        return {"array", "sampling_rate"} <= members
+
+    def _feature(self, name: str) -> dict[str, Any]:
+        feature = self._features.get(name)
+        return feature if isinstance(feature, dict) else {}
+
+    def _members(self, field: Any) -> set[str]:
+        return {member.name for member in field.type} if self._arrow.types.is_struct(field.type) else set()
+
+    def _is_binary(self, field: Any) -> bool:
+        return self._arrow.types.is_binary(field.type) or self._arrow.types.is_large_binary(field.type)
+
+    def _plain(self, column: Any) -> Any:
+        """Dates and decimals as values that a manifest can hold."""
+        types = self._arrow.types
+        if types.is_timestamp(column.type) or types.is_date(column.type) or types.is_time(column.type):
+            return column.cast(self._arrow.string())
+        return column.cast(self._arrow.float64()) if types.is_decimal(column.type) else column
+
+
+def _batch_rows(parquet: Any) -> int:
+    """How many of a Parquet file's rows to read at a time. One row may hold an hour of audio."""
+    total_bytes = sum(parquet.row_group(index).total_byte_size for index in range(parquet.num_row_groups))
+    return max(1, min(_BATCH_ROWS, _BATCH_BYTES * parquet.num_rows // max(1, total_bytes)))
+
+
+def _features(metadata: dict[bytes, bytes]) -> dict[str, Any]:
+    """What ``datasets`` recorded about the columns. Files from other writers have nothing."""
+    try:
+        return dict(json.loads(metadata[b"huggingface"])["info"]["features"])
+    except (LookupError, TypeError, ValueError):
+        return {}
+
+
+def _python_rows(table: Any) -> list[Any]:
+    """The rows as dicts. One that Python cannot hold, as with text that is not UTF-8, becomes a ValueError."""
+    try:
+        return table.to_pylist()
+    except (ValueError, OverflowError) as error:
+        if table.num_rows == 1:
+            return [ValueError(f"a value is unreadable ({error}). Correct it.")]
+        return [row for index in range(table.num_rows) for row in _python_rows(table.slice(index, 1))]
+
+
+def _as_wav(audio: dict[str, Any]) -> bytes | None:
+    file = io.BytesIO()
+    try:
+        soundfile.write(file, np.asarray(audio["array"], np.float32).T, audio["sampling_rate"], "FLOAT", format="WAV")
+    except (TypeError, ValueError, IndexError, soundfile.SoundFileError):
+        return None  # The row is then rejected for having no audio.
+    return file.getvalue()

@@ -1,0 +1,228 @@
+import json
+import tarfile
+
+import pytest
+
+from lhotse_ext import CorpusOptions, DataError, prepare
+from lhotse_ext.audio import tars
+from lhotse_ext.audio.reading import read_cut
+from lhotse_ext.corpora import read_corpus
+from tests.corpora.packed.kit import (
+    assert_audio,
+    clip,
+    files_under,
+    reasons,
+    stored,
+    texts,
+    write_tar,
+    write_webdataset,
+)
+
+
+def emilia(language, numbers, id_key="id"):
+    for n in numbers:
+        name = f"{language}_B00000_S{n:05d}"
+        about = {id_key: name, "wav": f"{language}/mp3/{name}.mp3", "text": f" Words of {n}.", "duration": 0.6}
+        yield {
+            "__key__": f"k{n}",
+            "json": about | {"speaker": f"{language}_S1", "language": language.lower(), "dnsmos": 3 + n / 10},
+            "mp3": clip(n, "mp3"),
+        }
+
+
+def simple(numbers):
+    return [(f"k{n}.{suffix}", content) for n in numbers for suffix, content in (("wav", clip(n)), ("txt", b"Words."))]
+
+
+def test_emilia_is_read_in_place(tmp_path, monkeypatch):
+    write_webdataset(tmp_path / "Emilia/EN/EN-B000000.tar", emilia("EN", range(3)))
+    write_webdataset(tmp_path / "Emilia/ZH/ZH-B000000.tar", emilia("ZH", [3], "_id"), format="PAX_FORMAT")
+    corpus = prepare(tmp_path / "Emilia", tmp_path / "out")
+    cuts = stored(tmp_path / "out")
+    assert not corpus.rejected and not files_under(tmp_path / "out")
+    assert list(texts(cuts).items())[2:] == [("EN_B00000_S00002", "Words of 2."), ("ZH_B00000_S00003", "Words of 3.")]
+    assert (cuts[3].supervisions[0].speaker, cuts[3].supervisions[0].language, cuts[3].dnsmos) == ("ZH_S1", "zh", 3.3)
+    monkeypatch.setattr(tars, "_index", None)  # Going by the offset needs no scan.
+    for number, cut in enumerate(cuts):
+        assert_audio(cut, clip(number, "mp3"))
+    assert len(read_cut(cuts[1].truncate(offset=0.1, duration=0.2).pad(1.0), [16000])[16000]) == 16000
+    assert len(read_corpus(tmp_path / "Emilia", CorpusOptions(subset="ZH")).parts[""]) == 1
+
+
+def test_a_tar_that_was_packed_anew_or_cut_short(tmp_path):
+    path = write_tar(tmp_path / "a.tar", simple(range(3)))
+    cuts = list(read_corpus(path).parts[""])
+    write_tar(path, simple([2, 0, 1]))
+    for number, cut in enumerate(cuts):
+        assert_audio(cut, clip(number))
+    path.write_bytes(path.read_bytes()[:45000])
+    with pytest.raises(DataError, match=r"a\.tar does not hold k1\.wav, as it is cut short"):
+        read_cut(cuts[1], [16000])
+
+
+@pytest.mark.parametrize(
+    "labels",
+    [
+        {"json": {"input_text": "Why?", "output_text": "Because."}},
+        {"json": {"question": "Why?", "answer": "Because."}},
+        {"input.txt": "Why?", "output.txt": "Because."},
+        {"input.json": {"text": "Why?"}, "output.json": {"text": "Because."}},
+    ],
+)
+def test_pairs(tmp_path, labels):
+    samples = [
+        {"__key__": f"p{n}", "input.mp3": clip(n, "mp3"), "output.flac": clip(n + 5, "flac"), **labels} for n in (0, 1)
+    ]
+    parts = read_corpus(write_webdataset(tmp_path / "a.tar", samples)).parts
+    assert (texts(parts["source"]), texts(parts["target"])["p1"]) == ({"p0": "Why?", "p1": "Why?"}, "Because.")
+    assert_audio(parts["source"]["p1"], clip(1, "mp3"))
+    assert_audio(parts["target"]["p1"], clip(6, "flac"))
+
+
+@pytest.mark.parametrize(
+    ("names", "parts"),
+    [
+        (["books-train-000000", "books-train-000001", "books-dev-000000"], {"train": 2, "dev": 1}),
+        (["train/0000", "test/0000", "holdout/0000"], {"train": 1, "holdout": 1, "test": 1}),
+        (["data/test-clean-0000", "data/test-other-0000"], {"test-clean": 1, "test-other": 1}),
+        (["ann", "bob", "val"], {"": 3}),
+    ],
+)
+def test_splits_and_keys_that_every_shard_repeats(tmp_path, names, parts):
+    for name in names:
+        write_tar(tmp_path / f"{name}.tar", simple([0]))
+    corpus = read_corpus(tmp_path)
+    assert {part: len(texts(cuts)) for part, cuts in corpus.parts.items()} == parts and not corpus.rejected
+
+
+def test_tars_as_people_pack_them(tmp_path):
+    long = "./" + "folder/" * 30 + "ü"
+    members = [("./LJ1.0001.txt", "\ufeffCafé.\r\n".encode()), ("./LJ1.0002.txt", "Two.".encode("utf-16"))]
+    members += [("./README.md", b"About"), ("./._LJ1.0001.wav", b"Finder"), ("./LJ1.0002.WAV", clip(2))]
+    members += [("./LJ1.0001.wav", clip(1)), (f"{long}.flac", clip(3, "flac")), (f"{long}.txt", b"Three.")]
+    corpus = read_corpus(write_tar(tmp_path / "a.tar", members, format=tarfile.GNU_FORMAT))
+    assert texts(corpus.parts[""]) == {"LJ1.0001": "Café.", "LJ1.0002": "Two.", long[2:]: "Three."}
+    assert not corpus.rejected
+    for cut, content in zip(corpus.parts[""], (clip(1), clip(2), clip(3, "flac")), strict=True):
+        assert_audio(cut, content)
+
+
+def test_bad_members_are_rejected_by_name_and_decide_no_path(tmp_path):
+    link = tarfile.TarInfo("link.wav")
+    link.type, link.linkname = tarfile.SYMTYPE, "k0.wav"
+    bad = {
+        "short": ("truncated", [("short.wav", clip(1)[:-99]), ("short.txt", b"Words.")]),
+        "mute": ("no audio member", [("mute.txt", b"Words.")]),
+        "bare": ("is empty", [("bare.wav", clip(1))]),
+        "json": ("not valid JSON", [("json.wav", clip(1)), ("json.json", b"{")]),
+        "latin": ("--encoding", [("latin.wav", clip(1)), ("latin.txt", b"caf\xe9")]),
+        "twice": ("more than one", [("twice.wav", clip(1)), ("twice.wav", clip(2)), ("twice.txt", b"Words.")]),
+        "link": ("is a link", [(link, b""), ("link.txt", b"Words.")]),
+    }
+    members = [member for _, each in bad.values() for member in each]
+    members += [("../escape.wav", clip(2)), ("../escape.txt", b"Words.")]
+    corpus = prepare(write_tar(tmp_path / "in/a.tar", simple([0]) + members), tmp_path / "in/out")
+    assert {key: bad[key][0] in reason for key, reason in reasons(corpus).items()} == dict.fromkeys(bad, True)
+    assert "a.tar, sample short: " in reasons(corpus)["short"]
+    assert_audio(stored(tmp_path / "in/out")[1], clip(2))
+    assert not list(tmp_path.rglob("escape*"))
+
+
+@pytest.mark.parametrize(
+    ("spoil", "kept"),
+    [
+        (lambda content, third: content[: third + 2000], 2),
+        (lambda content, third: content[:third], 2),
+        (lambda content, third: content[:third] + b"\xff" * 512 + content[third + 512 :], 2),
+        (lambda content, third: content[:third] + bytes(2048) + content[third + 2048 :], 2),
+        (lambda content, _: content * 2, 3),
+        (lambda *_: b"<html>", 0),
+        (lambda *_: b"", 0),
+    ],
+)
+def test_a_broken_shard_is_named_and_the_rest_goes_on(tmp_path, spoil, kept):
+    path = write_tar(tmp_path / "shard-000000.tar", simple(range(3)))
+    write_tar(tmp_path / "shard-000001.tar", simple([9]))
+    with tarfile.open(path) as archive:
+        third = archive.getmember("k2.wav").offset
+    path.write_bytes(spoil(path.read_bytes(), third))
+    corpus = read_corpus(tmp_path)
+    assert list(texts(corpus.parts[""])) == [*(f"k{n}" for n in range(kept)), "k9"]
+    assert list(reasons(corpus)) == [path.name]
+
+
+def test_compressed_tars_are_decompressed_once(tmp_path):
+    for number in range(2):
+        path = write_webdataset(tmp_path / f"in/a-000{number}.tar.gz", emilia("EN", [number]), compress=True)
+    path.write_bytes(path.read_bytes()[:-200])
+    corpus = prepare(tmp_path / "in", tmp_path / "in/out")
+    copies = files_under(tmp_path / "in/out")
+    assert list(reasons(corpus)) == [path.name] and len(copies) == 1
+    assert_audio(stored(tmp_path / "in/out")[0], clip(0, "mp3"))
+    assert len(texts(prepare(tmp_path / "in", tmp_path / "in/out").parts[""])) == 1
+    assert files_under(tmp_path / "in/out") == copies
+
+
+def test_a_tar_behind_a_link_as_in_the_hubs_cache(tmp_path):
+    (tmp_path / "snapshot").mkdir()
+    (tmp_path / "snapshot/a-0000.tar").symlink_to(write_tar(tmp_path / "blobs/3fa9", simple([0])))
+    assert_audio(read_corpus(tmp_path / "snapshot").parts[""][0], clip(0))
+
+
+def test_the_archive_that_a_corpus_came_in_is_not_the_corpus(tmp_path):
+    write_tar(tmp_path / "corpus.tar", simple([0]))
+    (tmp_path / "k0.wav").write_bytes(clip(0))
+    (tmp_path / "k0.txt").write_text("Corrected.")
+    assert texts(read_corpus(tmp_path).parts[""]) == {"k0": "Corrected."}
+
+
+def write_nemo(folder, sharded=False, first=0):
+    shards = [[first, first + 1], [first + 2]]
+    lines = []
+    for shard, numbers in enumerate(shards):
+        write_tar(folder / f"audio_{shard}.tar", [(f"_data_v1_0_clip{n}.flac", clip(n, "flac")) for n in numbers])
+        paths = [f"/data/v1.0/clip{n}.flac" if n % 2 else f"_data_v1_0_clip{n}.flac" for n in numbers]
+        rows = [{"audio_filepath": path, "duration": 0.6, "text": "Words.", "shard_id": shard} for path in paths]
+        lines.append("".join(json.dumps(row) + "\n" for row in rows))
+    (folder / "metadata.yaml").write_text("version: 0\n")
+    if sharded:
+        (folder / "sharded_manifests").mkdir()
+        for shard, content in enumerate(lines):
+            (folder / f"sharded_manifests/manifest_{shard}.json").write_text(content)
+    else:
+        (folder / "tarred_audio_manifest.json").write_text("".join(lines))
+
+
+@pytest.mark.parametrize("sharded", [False, True])
+def test_nemo_sets_and_their_buckets(tmp_path, sharded, caplog):
+    write_nemo(tmp_path / "in/train/bucket1", sharded)
+    write_nemo(tmp_path / "in/train/bucket2", sharded, first=3)
+    write_nemo(tmp_path / "in/dev", sharded, first=6)
+    corpus = prepare(tmp_path / "in", tmp_path / "out")
+    cuts = stored(tmp_path / "out", "train") + stored(tmp_path / "out", "dev")
+    assert len(cuts) == 9 and not corpus.rejected and not caplog.text and not files_under(tmp_path / "out")
+    for number, cut in enumerate(cuts):
+        assert_audio(cut, clip(number, "flac"))
+
+
+def test_nemo_segments_and_bad_rows(tmp_path, caplog):
+    write_nemo(tmp_path)
+    rows = [
+        {"audio_filepath": "_data_v1_0_clip0.flac", "offset": 0, "duration": 0.2, "shard_id": 0},
+        {"audio_filepath": "_data_v1_0_clip0-sub1.flac", "offset": 0.25, "duration": 0.2, "shard_id": 0},
+        {"audio_filepath": "_data_v1_0_clip2.flac"},
+        {"audio_filepath": "absent.flac", "shard_id": 0},
+        {"audio_filepath": "far.flac", "shard_id": 7},
+        {"audio_filepath": "odd.flac", "shard_id": "../0"},
+    ]
+    manifest = tmp_path / "tarred_audio_manifest.json"
+    manifest.write_text("".join(json.dumps(row | {"text": "Words."}) + "\n" for row in rows))
+    corpus = read_corpus(tmp_path)
+    assert [(cut.start, cut.duration) for cut in corpus.parts[""]] == [(0, 0.2), (0.25, 0.2), (0, 0.7)]
+    causes = {"absent": "no member absent.flac", "far": "audio_7.tar is not in", "odd": "not the number"}
+    assert {name: causes[name] in reason for name, reason in reasons(corpus).items()} == dict.fromkeys(causes, True)
+    assert "1 audio file(s) in 1 tar(s)" in caplog.text
+
+    (tmp_path / "audio_1.tar").write_bytes(b"<html>")
+    corpus = read_corpus(manifest.rename(tmp_path / "filtered.json"))
+    assert len(corpus.parts[""]) == 2 and "audio_1.tar" in reasons(corpus)
