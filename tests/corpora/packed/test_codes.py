@@ -44,7 +44,8 @@ def test_they_go_through_extract_and_analyze_into_a_batch(tmp_path, whisper_chec
     command = ["extract", tmp_path / "in", out, "--whisper", whisper_checkpoint, "--snac", snac_checkpoint()]
     result = CliRunner().invoke(main, list(map(str, command)), catch_exceptions=False)
     assert result.exit_code == 0, result.output
-    report = analyze(out)
+    assert files_under(out / "audio")
+    report = analyze(out, allow_untrained=True)  # The questions have codes of their own, from our test model.
     assert report.ready, str(report)
 
     questions, answers = CutSet(stored(out, "source")), CutSet(stored(out, "target"))
