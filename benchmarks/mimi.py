@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from benchmarks.inputs import speech, speech_clips
+from benchmarks.inputs import speech_clips
 from benchmarks.race import TUNED_MALLOC, Contender, race
 from benchmarks.tables import Row, print_speeds
 from lhotse_ext import MimiExtractor, MimiExtractorConfig
@@ -28,17 +28,14 @@ def by_transformers() -> Callable:
 
 
 def rows(scratch: Path) -> Iterator[Row]:
-    contenders = {
-        "ours": Contender(ours),
-        "transformers": Contender(by_transformers),
-        "transformers with tuned malloc": Contender(by_transformers, TUNED_MALLOC),
-    }
-    cases = [("clips of 2-10 s", speech_clips(RATE), 3), ("one clip of 60 s", [speech(RATE)[: 60 * RATE]], 1)]
-    for work, clips, rounds in cases:
-        results = race(contenders, clips, rounds)
-        speeds = {name: sum(map(len, clips)) / RATE / result.seconds for name, result in results.items()}
-        equal = np.concatenate(results["ours"].outputs) == np.concatenate(results["transformers"].outputs)
-        yield Row(f"Mimi, {work}", speeds.pop("ours"), speeds, f"{equal.sum():,} of {equal.size:,} codes equal")
+    """Both run in torch, so each row gives them the same allocator."""
+    clips = speech_clips(RATE, 5)
+    seconds = sum(map(len, clips)) / RATE
+    for work, malloc in [("Mimi", {}), ("Mimi, both with tuned malloc", TUNED_MALLOC)]:
+        results = race({"ours": Contender(ours, malloc), "theirs": Contender(by_transformers, malloc)}, clips, rounds=3)
+        equal = np.concatenate(results["ours"].outputs) == np.concatenate(results["theirs"].outputs)
+        peers = {"transformers": seconds / results["theirs"].seconds}
+        yield Row(work, seconds / results["ours"].seconds, peers, f"{equal.sum():,} of {equal.size:,} codes equal")
 
 
 if __name__ == "__main__":

@@ -17,7 +17,7 @@ from lhotse_ext.models.pretrained import load_pretrained
 from lhotse_ext.models.sources import ModelSource, weights_hash
 
 _STRETCH_FRAMES = 128  # About 10 s pass through the model at a time.
-_CPU_PIECE_FRAMES = 16  # The first layers hold 6 MB for a second of audio, so they take less and stay in the cache.
+_CPU_PIECE_FRAMES = 8  # The first layers hold 6 MB for a second of audio, so they take less and stay in the cache.
 _GPU_BATCH_SECONDS = 160
 _REMEDY = "Pass kyutai/mimi, or a folder with its config.json and model.safetensors."
 
