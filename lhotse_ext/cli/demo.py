@@ -17,8 +17,8 @@ from torch.nn.utils.rnn import pad_sequence
 from lhotse_ext.analysis import analyze
 from lhotse_ext.audio.reading import read_cut
 from lhotse_ext.cli.analyze import print_report
-from lhotse_ext.cli.corpus_options import corpus_options, print_rejections
-from lhotse_ext.cli.cut_arguments import EXISTING
+from lhotse_ext.cli.corpus_options import CORPUS, corpus_options, print_rejections
+from lhotse_ext.cli.cut_arguments import OUTPUT_FOLDER
 from lhotse_ext.corpora import CorpusOptions, prepare
 from lhotse_ext.errors import DataError
 from lhotse_ext.extraction.api import launch
@@ -26,6 +26,7 @@ from lhotse_ext.extraction.options import Options
 from lhotse_ext.extractors import SnacExtractor, SnacExtractorConfig, WhisperExtractor, WhisperExtractorConfig
 from lhotse_ext.models.sources import ModelUnavailableError
 from lhotse_ext.store.fields import load_field
+from lhotse_ext.store.folder import rejections_path
 from lhotse_ext.store.parts import paired_parts
 from lhotse_samplers import CutPairsSampler, ResumableDataLoader, SingleCutSampler
 
@@ -37,8 +38,8 @@ _UNTRAINED = "UNTRAINED SNAC weights were used: the codes have the right form, b
 
 
 @click.command()
-@click.argument("output_dir", required=False, type=click.Path(file_okay=False, path_type=Path))
-@click.option("--corpus", type=EXISTING, help="Use the start of your own corpus.")
+@click.argument("output_dir", required=False, type=OUTPUT_FOLDER)
+@click.option("--corpus", type=CORPUS, help="Use the start of your own corpus.")
 @corpus_options
 def demo(output_dir: Path | None, corpus: Path | None, options: CorpusOptions) -> None:
     """Run everything on a small corpus, in about a minute.
@@ -50,7 +51,7 @@ def demo(output_dir: Path | None, corpus: Path | None, options: CorpusOptions) -
 
     _heading(f"1. Prepare {corpus or 'the embedded question/answer corpus (synthetic speech)'}")
     prepared = prepare(corpus or _EMBEDDED_CORPUS, output_dir / "prepared", options=options)
-    print_rejections(prepared.rejected, output_dir / "prepared" / "rejected.jsonl")
+    print_rejections(prepared.rejected, rejections_path(output_dir / "prepared"))
     parts = _opening_cuts(prepared.parts)
 
     _heading(f"2. Extract Whisper embeddings ({_WHISPER}) and SNAC codes")
