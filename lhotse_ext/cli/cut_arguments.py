@@ -1,6 +1,5 @@
 """The arguments of the commands that go through cuts one by one: where the cuts are, and where the result goes."""
 
-import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -11,13 +10,12 @@ from lhotse.cut import Cut
 
 from lhotse_ext.cli.corpus_options import print_rejections
 from lhotse_ext.corpora import read_corpus
+from lhotse_ext.corpora.names import SPLITS, split_named
 from lhotse_ext.errors import ConfigError
 from lhotse_ext.files import user_path
 from lhotse_ext.store.folder import MANIFEST_NAME
 from lhotse_ext.store.manifests import checked_cuts
 from lhotse_ext.store.parts import paired_parts, split_of
-
-_SPLIT_WORDS = {"train", "training", "dev", "val", "valid", "validation", "test", "testing", "eval", "holdout"}
 
 
 class _Output(click.Path):
@@ -68,22 +66,18 @@ def _lone_split(path: Path, part: str) -> str:
     """
     folder = path.parent if path.is_file() else path
     name = split_of(part or (_part_in_name(path) if path.is_file() else ""))
-    if _names_a_split(name):
+    if split_named(name):
         return name
     if name and MANIFEST_NAME.fullmatch(path.name):
         beside = (_part_in_name(each) for each in folder.iterdir() if MANIFEST_NAME.fullmatch(each.name))
-        if any(map(_names_a_split, beside)):
+        if any(map(split_named, beside)):
             return name
     folder_name = folder.resolve().name
-    return folder_name if folder_name.lower() in _SPLIT_WORDS else ""
+    return folder_name if folder_name.lower() in SPLITS else ""
 
 
 def _part_in_name(manifest: Path) -> str:
     if name := MANIFEST_NAME.fullmatch(manifest.name):
         corpus = name["corpus"] or ""
-        return name["part"] or (corpus if _names_a_split(corpus) else "")
+        return name["part"] or (corpus if split_named(corpus) else "")
     return manifest.name.partition(".")[0]
-
-
-def _names_a_split(name: str) -> bool:
-    return not _SPLIT_WORDS.isdisjoint(re.findall("[a-z]+", name.lower()))

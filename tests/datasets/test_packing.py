@@ -2,6 +2,7 @@ from unittest.mock import Mock
 
 import pytest
 import torch
+from lhotse import CutSet
 from transformers import (
     AutoConfig,
     AutoModelForCausalLM,
@@ -14,6 +15,7 @@ from transformers import (
 
 from lhotse_ext import ConfigError, OrpheusDataset, SpeechToSpeechDataset
 from lhotse_ext.datasets.packing import prepare_for_packing
+from lhotse_samplers import CutPairsSampler, SingleCutSampler
 from tests.spoken import TEXTS, coded, pairs, tiny_llama, tokenizer
 
 
@@ -110,3 +112,17 @@ def test_a_model_that_ignores_the_boundaries_is_refused(dtype):
     assert llama.training
     with pytest.raises(ConfigError, match="BloomForCausalLM lets the sequences"):
         prepare_for_packing(BloomForCausalLM(BloomConfig(vocab_size=16, hidden_size=64)).to(dtype))
+
+
+def test_a_packing_sampler_s_rows_keep_its_limit(tmp_path, cuts):
+    orpheus = OrpheusDataset(tokenizer(), field="mimi", packed=True)
+    counted = CutSet.from_cuts(map(orpheus.with_num_tokens, cuts))
+    limit = counted[0].num_tokens + counted[2].num_tokens
+    batches = [orpheus[each] for each in SingleCutSampler(counted, max_tokens=limit, pack=True)]
+    assert sorted(batch["input_ids"].shape for batch in batches) == [(1, counted[1].num_tokens), (1, limit)]
+
+    (questions, answers), dataset = pairs(tmp_path), SpeechToSpeechDataset(tokenizer(), packed=True)
+    answers = answers.map(dataset.with_num_tokens).to_eager()
+    limit = answers[1].num_tokens + answers[2].num_tokens
+    batches = [dataset[each] for each in CutPairsSampler(questions, answers, max_target_tokens=limit, pack=True)]
+    assert sorted(batch["input_ids"].shape for batch in batches) == [(1, answers[0].num_tokens), (1, limit)]
