@@ -88,7 +88,10 @@ def test_lhotses_filterbank_at_a_rate_where_its_step_is_rounded(tmp_path):
     extract(cuts, {"snac": fbank}, tmp_path / "out")
     report = analyze(tmp_path / "out")
     assert report.findings == [] and report.parts[""]["values"]["snac"]["widths"] == {"80": 2}
-    assert analyze(cuts.compute_and_store_features(fbank, tmp_path / "own", storage_type=NumpyFilesWriter)).ready
+    own = write_cuts(tmp_path / "16k", [1], 16000).compute_and_store_features(
+        Fbank(), tmp_path / "own", storage_type=NumpyFilesWriter
+    )
+    assert analyze(own).findings == []
 
 
 def test_a_folder_with_the_names_of_lhotses_recipes(drafts, tmp_path):
