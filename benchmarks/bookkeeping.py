@@ -58,7 +58,7 @@ def make_job(scratch: Path, count: int) -> tuple[Path, Path]:
     words = ["".join(seeded.choices("etaoinshrdlucmfw", k=seeded.randint(2, 9))) for _ in range(5000)]
     audio.mkdir(parents=True)
     job = open_job(scratch / "out", FIELDS, [""], overwrite=False)
-    with writing_jsonl(manifest) as write:
+    with writing_jsonl(manifest, plain=True) as write:
         for first in range(0, count, CUTS_IN_SHARD):
             durations = {}
             for number in range(first, min(first + CUTS_IN_SHARD, count)):
@@ -77,7 +77,9 @@ def make_job(scratch: Path, count: int) -> tuple[Path, Path]:
 def run(checkout: Path, manifest: Path, folder: Path, rank: int = 0, world_size: int = 1) -> dict[str, float]:
     command = [sys.executable, ROOT / "benchmarks/bookkeeping_run.py", manifest, folder, str(rank), str(world_size)]
     printed = subprocess.run(command, env=importing_from(checkout), stdout=subprocess.PIPE, check=True).stdout
-    return json.loads(printed.splitlines()[-1])
+    measured = json.loads(printed.splitlines()[-1])
+    print(f"{checkout}, rank {rank} of {world_size}: {measured}", file=sys.stderr)  # The table is long in coming.
+    return measured
 
 
 def measure(checkout: Path, manifest: Path, folder: Path, count: int) -> list[str]:

@@ -18,6 +18,8 @@ from functools import cache, lru_cache
 from pathlib import Path
 from typing import Any, BinaryIO
 
+import msgspec
+
 from lhotse_ext.errors import ConfigError, DataError
 
 #: The remedy for each error number that means that a place cannot be written to.
@@ -34,6 +36,7 @@ _URL = re.compile(r"([A-Za-z][A-Za-z0-9+.-]+):[/\\]+(.*)", re.DOTALL)
 # A scratch file names the machine and the process that write it. Those of earlier releases name neither.
 _SCRATCH_NAME = re.compile(r"\.(?:(?P<machine>[0-9a-f]{8})-(?P<process>\d{1,9})-)?[0-9a-f]{32}\.partial")
 _ABANDONED_SECONDS = 24 * 3600
+_GZIP_LEVEL = 4  # At the usual 6, compressing takes twice as long, for manifests that are 8% smaller.
 
 
 def user_path(path: str | os.PathLike[str]) -> Path:
@@ -162,24 +165,38 @@ def write_jsonl(path: Path, rows: Iterable[dict[str, Any]]) -> None:
 
 
 @contextmanager
-def writing_jsonl(path: Path) -> Iterator[Callable[[dict[str, Any]], object]]:
-    """Like :func:`write_jsonl`, but yield a function that writes one row."""
+def writing_jsonl(path: Path, plain: bool = False) -> Iterator[Callable[[dict[str, Any]], object]]:
+    """Like :func:`write_jsonl`, but yield a function that writes one row.
+
+    :param plain: the rows hold nothing but JSON's own types, so that :func:`plain_json_line` can write them.
+    """
+    encode = plain_json_line if plain else json_line
     with (
         replacing(path) as scratch,
         scratch.open("wb") as file,
         compressing(file) if path.suffix == ".gz" else file as stream,
     ):
-        yield lambda row: stream.write(json_line(row))
+        yield lambda row: stream.write(encode(row))
 
 
-def compressing(file: BinaryIO, level: int = 6) -> io.BufferedWriter:
+def compressing(file: BinaryIO) -> io.BufferedWriter:
     """A gzip stream into ``file``. Its header has no name or time, so that equal rows give equal bytes."""
-    return io.BufferedWriter(gzip.GzipFile("", "wb", level, file, mtime=0), 1 << 16)
+    return io.BufferedWriter(gzip.GzipFile("", "wb", _GZIP_LEVEL, file, mtime=0), 1 << 16)
 
 
 def json_line(row: dict[str, Any]) -> bytes:
     """One line of a manifest. It is ASCII, because Lhotse reads manifests in the locale's encoding."""
     return _ENCODER.encode(row).encode() + b"\n"
+
+
+def plain_json_line(row: dict[str, Any]) -> bytes:
+    """:func:`json_line`, several times as fast, for a row that holds nothing but JSON's own types."""
+    try:
+        line = msgspec.json.encode(row)
+    except (TypeError, UnicodeEncodeError):
+        return json_line(row)
+    # msgspec escapes no letters, and it writes NaN as null.
+    return line + b"\n" if line.isascii() and b"null" not in line else json_line(row)
 
 
 def _plain(value: Any) -> Any:

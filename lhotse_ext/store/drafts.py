@@ -18,7 +18,7 @@ from lhotse.utils import fastcopy
 from xxhash import xxh3_128
 
 from lhotse_ext.errors import DataError
-from lhotse_ext.files import compressing, replacing
+from lhotse_ext.files import compressing, plain_json_line, replacing
 from lhotse_ext.store.fields import audio_summary, field_entries
 from lhotse_ext.store.folder import written_folder
 from lhotse_ext.store.inputs import Input
@@ -26,10 +26,9 @@ from lhotse_ext.store.job import Job
 from lhotse_ext.store.kept import is_kept
 from lhotse_ext.store.keys import audio_key, needs_rendering, rendered_path, unpack_key
 from lhotse_ext.store.lookup import Locations
-from lhotse_ext.store.rows import Row, encode_row, id_of, row_of, row_or_cut, stored_fields
+from lhotse_ext.store.rows import Row, id_of, row_of, row_or_cut, stored_fields
 
 _PIECE_CUTS = 20_000  # About a second of work.
-_LEVEL = 4  # At gzip's usual 6, compressing would take longer than anything else here.
 
 
 @dataclass
@@ -94,7 +93,7 @@ class Drafts:
                 pass
             return content
         buffer = io.BytesIO()
-        with compressing(buffer, _LEVEL) as stream:
+        with compressing(buffer) as stream:
             stream.writelines(self._lines(entries))
         if saved and self.cuts.manifests.keys() == self.cuts.numbers.keys():  # No later run could use a CutSet's.
             with replacing(saved) as scratch:
@@ -110,7 +109,7 @@ class Drafts:
             row = cut if isinstance(cut, dict) else self._row(cut, key)
             if not self._kept[number]:
                 self._attach(row, number)
-            yield encode_row(row)
+            yield plain_json_line(row)
 
     @cached_property
     def _kept(self) -> np.ndarray:

@@ -11,12 +11,12 @@ from contextlib import closing
 from pathlib import Path
 from typing import Any
 
-from lhotse_ext.files import compressing, copy_file, same_content, scratch_in
+from lhotse_ext.files import compressing, copy_file, plain_json_line, same_content, scratch_in
 from lhotse_ext.store.folder import keep_copy, manifest_path, unedited_path
 from lhotse_ext.store.job import Job
 from lhotse_ext.store.manifests import UNREADABLE
 from lhotse_ext.store.paths import manifest_rows
-from lhotse_ext.store.rows import Row, decode_row, encode_row, lines_of, outline, stored_fields
+from lhotse_ext.store.rows import Row, decode_row, lines_of, outline, stored_fields
 
 _ABSENT: Any = object()
 
@@ -53,7 +53,7 @@ def _publish_with_edits(draft: Path, manifest: Path, unedited: Path, fields: Col
                 row = _merge_cut(original.get(new["id"])[1], old, new, fields) if old else new
                 is_changed |= position != count or row != old
                 is_edited |= position != count or _editable(old, fields) != _editable(new, fields)
-                stream.write(encode_row(row))
+                stream.write(plain_json_line(row))
         has_other_cuts = present.is_damaged or present.count != count
         if not is_changed and not has_other_cuts:
             return

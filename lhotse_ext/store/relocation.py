@@ -6,12 +6,12 @@ from functools import lru_cache
 from pathlib import Path, PurePath
 
 from lhotse_ext.errors import DataError
-from lhotse_ext.files import compressing, copy_file, replacing, same_content, user_path, writing_in
+from lhotse_ext.files import compressing, copy_file, plain_json_line, replacing, same_content, user_path, writing_in
 from lhotse_ext.store.folder import all_manifests, cut_manifests, job_path, unedited_path
 from lhotse_ext.store.job import Job, read_fields
 from lhotse_ext.store.manifests import manifest_kind
 from lhotse_ext.store.paths import files_in, manifest_rows
-from lhotse_ext.store.rows import Row, encode_row, stored_fields
+from lhotse_ext.store.rows import Row, stored_fields
 
 
 def relocate(folder: str | os.PathLike[str]) -> list[Path]:
@@ -40,7 +40,7 @@ def relocate(folder: str | os.PathLike[str]) -> list[Path]:
         for manifest in manifests:
             scratch = rewritten.enter_context(replacing(manifest))
             with scratch.open("wb") as file, compressing(file) if manifest.suffix == ".gz" else file as stream:
-                stream.writelines(encode_row(moves.mend(row)) for row in manifest_rows(manifest))
+                stream.writelines(plain_json_line(moves.mend(row)) for row in manifest_rows(manifest))
     for manifest, copy in unedited.items():
         copy_file(manifest, copy)
     return manifests

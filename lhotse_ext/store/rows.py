@@ -68,16 +68,6 @@ def decode_row(line: bytes) -> Row:
         return json.loads(line)  # Python also writes NaN and file names that are not Unicode.
 
 
-def encode_row(row: Row) -> bytes:
-    """What :func:`json_line` gives, apart from spaces, and several times as fast for most rows."""
-    try:
-        line = msgspec.json.encode(row)
-    except UnicodeEncodeError:
-        return json_line(row)
-    # msgspec escapes no letters, and it writes NaN as null.
-    return line + b"\n" if line.isascii() and b"null" not in line else json_line(row)
-
-
 def outline(entry: bytes | Cut) -> Outline | Cut:
     """An object with the ``id`` and ``duration`` of a manifest's line, or of a cut."""
     if not isinstance(entry, bytes):

@@ -7,6 +7,7 @@ import pytest
 from click.testing import CliRunner
 from lhotse import CutSet
 
+from lhotse_ext import files
 from lhotse_ext.cli import main
 from lhotse_ext.store import drafts, rows
 from tests.extraction.kit import Samples, as_manifest, assert_fresh, change_one_sample, in_folder, run
@@ -94,14 +95,14 @@ def test_an_interrupted_manifest_is_continued_unless_the_input_has_changed(
 ):
     written = []
 
-    def encode_row(row):
+    def plain_json_line(row):
         written.append(row["id"])
         if len(written) == 5:
             raise KeyboardInterrupt
-        return rows.encode_row(row)
+        return files.plain_json_line(row)
 
     monkeypatch.setattr(drafts, "_PIECE_CUTS", 2)
-    monkeypatch.setattr(drafts, "encode_row", encode_row)
+    monkeypatch.setattr(drafts, "plain_json_line", plain_json_line)
     with pytest.raises(KeyboardInterrupt):
         run(corpus, tmp_path / "out")
     assert not (tmp_path / "out/cuts.jsonl.gz").exists()
