@@ -15,6 +15,7 @@ from lhotse_ext.files import replacing
 from lhotse_ext.store.provenance import Provenance
 from lhotse_ext.text.tokens import TokenLayout
 
+_FILE_NAME = "README.md"
 _START, _END = "<!-- lhotse-ext writes this section anew at each export. -->", "<!-- End of lhotse-ext's section. -->"
 _SECTION = re.compile(f"{re.escape(_START)}.*{re.escape(_END)}", re.DOTALL)
 _MARKERS = (
@@ -47,13 +48,19 @@ Each row is one clip, with its `id`, `text`, `speaker` and `duration` in seconds
 ```"""
 
 
+def has_our_card(folder: Path) -> bool:
+    """Whether an export wrote the card in ``folder``."""
+    path = folder / _FILE_NAME
+    return path.is_file() and _START.encode() in path.read_bytes()
+
+
 class DatasetCard:
     """A folder's card. What its owner has added, such as a licence or more text, is kept."""
 
     def __init__(self, folder: Path) -> None:
         from huggingface_hub import RepoCard
 
-        self._path = folder / "README.md"
+        self._path = folder / _FILE_NAME
         try:
             card = RepoCard(self._path.read_text("utf-8-sig")) if self._path.exists() else None
         except (ValueError, yaml.YAMLError) as error:

@@ -14,7 +14,7 @@ from lhotse.cut import Cut
 from lhotse_ext.datasets.orpheus import OrpheusDataset
 from lhotse_ext.datasets.requirements import transcript
 from lhotse_ext.errors import ConfigError, DataError
-from lhotse_ext.exchange.dataset_card import DatasetCard
+from lhotse_ext.exchange.dataset_card import DatasetCard, has_our_card
 from lhotse_ext.exchange.file_names import as_unicode
 from lhotse_ext.exchange.orpheus_files import FORMAT, OrpheusFile, OrpheusWriter
 from lhotse_ext.exchange.outcome import Outcome
@@ -59,8 +59,13 @@ def export_orpheus(
     elif len(splits) != 1 or max_bytes:
         raise ConfigError(f"{output} is one file, so it cannot hold several splits or shards. Name a folder.")
     else:
+        (only,) = splits.values()
         with writing_in(output.parent):
-            export.write_file(next(iter(splits.values())), output)
+            # Beside a card, ``load_dataset`` passes over any file that the card does not list.
+            if has_our_card(output.parent) and split_names([output.stem]) == [output.stem]:
+                export.write_folder({output.stem: only}, output.parent, math.inf, overwrite=True)
+            else:
+                export.write_file(only, output)
     return export.outcome
 
 
@@ -77,7 +82,9 @@ class _Export:
             self.outcome.files.append(path)
         self.outcome.require_any()
 
-    def write_folder(self, splits: Mapping[str, Iterable[Cut]], folder: Path, max_bytes: int, overwrite: bool) -> None:
+    def write_folder(
+        self, splits: Mapping[str, Iterable[Cut]], folder: Path, max_bytes: float, overwrite: bool
+    ) -> None:
         card, earlier = DatasetCard(folder), _earlier_exports(folder, splits)
         kept = [file for split, files in earlier.items() if split not in splits for file in files]
         written: dict[str, list[Path]] = {}

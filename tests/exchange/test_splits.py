@@ -86,6 +86,13 @@ def test_train_and_then_another_split_into_one_folder(tmp_path, export, first, s
     assert [each["split"] for each in header["configs"][0]["data_files"]] == ["train", split]
 
 
+def test_a_single_file_beside_a_card_joins_its_splits(tmp_path, export, load):
+    export(write(tmp_path, "a/cuts.jsonl.gz"))
+    dev = CutSet.from_file(write(tmp_path, "b/cuts.jsonl.gz", 1))
+    export_orpheus(dev, OrpheusDataset(tokenizer(), field="mimi"), tmp_path / "out" / "dev.parquet")
+    assert load().num_rows == {"train": 2, "dev": 1}
+
+
 def test_other_clips_replace_a_split_only_when_asked(tmp_path, export, load):
     export(write(tmp_path, "a/cuts.jsonl.gz", 3))
     export(write(tmp_path, "a/cuts.jsonl.gz", 2))
