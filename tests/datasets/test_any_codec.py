@@ -2,9 +2,11 @@
 
 import numpy as np
 import pytest
+from lhotse import CutSet
 from lhotse.supervision import AlignmentItem
 
 from lhotse_ext import ConfigError, DataError, OrpheusDataset, SpeechToSpeechDataset, TokenLayout
+from lhotse_samplers import Mixture, SingleCutSampler
 from tests.spoken import answer, blank_cut, coded, pairs, random_codes, tokenizer
 
 TEXT_SIZE = tokenizer().get_vocab_size()
@@ -57,12 +59,17 @@ def test_words_are_interleaved_at_the_codec_s_own_frame_rate(tmp_path):
 
 
 def test_cuts_of_a_mixture_may_share_their_ids(tmp_path):
-    texts = [("books", "Hello"), ("calls", "Yes"), ("books", ""), ("calls", " ")]
-    cuts = [answer(tmp_path, "1" if text.strip() else "2", text, random_codes(2)) for _, text in texts]
-    for cut, (corpus, _) in zip(cuts, texts, strict=True):
-        cut.corpus = corpus
+    texts = {"books": "Hello", "calls": "Yes"}
+    corpora = {
+        name: CutSet.from_cuts(
+            [answer(tmp_path, "1", text, random_codes(2)), answer(tmp_path, "2", "", random_codes(2))]
+        )
+        for name, text in texts.items()
+    }
+    cuts = [cut for batch in SingleCutSampler(Mixture(corpora), max_cuts=4) for cut in batch]
     dataset = OrpheusDataset(tokenizer(), layout="after_tokenizer")
     batch = dataset[cuts]
-    assert [tokenizer().decode(dataset.layout.ids_to_text(row)) for row in batch["input_ids"]] == ["Hello", "Yes"]
+    said = [tokenizer().decode(dataset.layout.ids_to_text(row)) for row in batch["input_ids"]]
+    assert said == [texts[cut.corpus] for cut in cuts if cut.id == "1"] and sorted(said) == ["Hello", "Yes"]
     assert batch.cut_ids == ["1", "1"] and batch.dropped == dataset.problems(cuts)
-    assert "'books'" in batch.dropped["2"] and "'calls'" in batch.dropped["2 (2)"]
+    assert list(batch.dropped) == ["2", "2 (2)"] and all(repr(name) in str(batch.dropped) for name in texts)
