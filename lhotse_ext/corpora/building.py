@@ -4,7 +4,6 @@ import logging
 import os
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
 
 from lhotse_ext.audio.files import Header
 from lhotse_ext.audio.probing import read_headers
@@ -30,7 +29,8 @@ class CutBuilder:
     def __init__(self, reader: Reader, options: CorpusOptions, tally: AudioTally) -> None:
         self._reader, self._tally = reader, tally
         self._place_prefix = str(reader.path)
-        self._splits = FolderSplits(reader.path, options.split_by_folder)
+        has_folders = "split_by_folder" in reader.options
+        self._splits = FolderSplits(reader.path, options.split_by_folder) if has_folders else None
         self._places: dict[str, CompactMap] = defaultdict(CompactMap)  # For each split, where each id was used.
         self._warned_of_duration = False
 
@@ -52,7 +52,8 @@ class CutBuilder:
         try:
             if entry.problem:
                 raise DataError(entry.problem)
-            split = split or self._splits.split_of(entry)
+            if self._splits and not split:
+                split = self._splits.split_of(entry)
             rows = {side: self._cut_of(entry, clip, headers) for side, clip in entry.clips.items()}
             self._claim_id(split, entry.id, entry.place)
         except DataError as error:
@@ -93,10 +94,7 @@ class CutBuilder:
             raise DataError(f"the id is already used at {earlier}. Remove one, or give each its own id.")
 
     def _rejection(self, name: str, reason: str, split: str | None) -> Rejection:
-        rejection = Rejection(name, reason, self._reader.part or split or None)
-        if is_undecoded(name + reason):
-            return replace(rejection, id=_printable(name), reason=_printable(reason))
-        return rejection
+        return Rejection(_printable(name), _printable(reason), self._reader.part or split or None)
 
 
 def _files_to_probe(entry: Entry | ReadyCut | Rejection) -> list[str]:
@@ -107,4 +105,4 @@ def _files_to_probe(entry: Entry | ReadyCut | Rejection) -> list[str]:
 
 def _printable(text: str) -> str:
     """``text`` with each stray byte written out, as in ``caf\\xe9``."""
-    return text.encode(errors="backslashreplace").decode().replace("\\udc", "\\x")
+    return text.encode(errors="backslashreplace").decode().replace("\\udc", "\\x") if is_undecoded(text) else text

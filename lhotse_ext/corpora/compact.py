@@ -2,7 +2,7 @@
 
 # UTF-8 uses neither byte, so they can mark where a key and a value start.
 _KEY, _VALUE = b"\xff", b"\xfe"
-_MOST_IN_BUCKET = 32
+_MOST_IN_BUCKET = 16
 
 
 class CompactMap:
@@ -23,28 +23,32 @@ class CompactMap:
 
     def add(self, key: str, value: str = "") -> None:
         """Give ``key`` one more value."""
-        name = key.encode("utf-8", "surrogatepass")
-        self._buckets[hash(name) % len(self._buckets)] += _KEY + name + _VALUE + value.encode("utf-8", "surrogatepass")
-        self._count += 1
-        if self._count > _MOST_IN_BUCKET * len(self._buckets):
-            self._grow()
+        self._append(_KEY + key.encode("utf-8", "surrogatepass") + _VALUE, value)
 
     def values(self, key: str) -> list[str]:
         """The values of ``key``, in the order in which they were added."""
-        name = key.encode("utf-8", "surrogatepass")
-        _, *found = self._buckets[hash(name) % len(self._buckets)].split(_KEY + name + _VALUE)
+        head = _KEY + key.encode("utf-8", "surrogatepass") + _VALUE
+        found = self._buckets[hash(head) % len(self._buckets)].split(head)[1:]
         return [rest.partition(_KEY)[0].decode("utf-8", "surrogatepass") for rest in found] if found else []
 
     def claim(self, key: str, value: str = "") -> str | None:
         """Add the item if ``key`` is new. Otherwise, return the value that it already has."""
-        if earlier := self.values(key):
-            return earlier[0]
-        self.add(key, value)
+        head = _KEY + key.encode("utf-8", "surrogatepass") + _VALUE
+        if self._buckets[hash(head) % len(self._buckets)].find(head) >= 0:
+            return self.values(key)[0]
+        self._append(head, value)
         return None
+
+    def _append(self, head: bytes, value: str) -> None:
+        size = len(self._buckets)
+        self._buckets[hash(head) % size] += head + value.encode("utf-8", "surrogatepass")
+        self._count += 1
+        if self._count > _MOST_IN_BUCKET * size:
+            self._grow()
 
     def _grow(self) -> None:
         old, size = self._buckets, 4 * len(self._buckets)
         self._buckets = [b""] * size
         while old:  # Each bucket is freed at once, so that the items are never held twice.
             for item in old.pop().split(_KEY)[1:]:
-                self._buckets[hash(item.partition(_VALUE)[0]) % size] += _KEY + item
+                self._buckets[hash(_KEY + item[: item.index(_VALUE) + 1]) % size] += _KEY + item

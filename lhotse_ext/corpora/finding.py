@@ -94,7 +94,8 @@ def _other_part(path: Path, depth: int, kinds: set[type[Reader]]) -> list[Reader
     """The readers for a folder such as ``holdout``, which lies beside splits that have the layouts ``kinds``."""
     folder = Folder(path)
     if not folder.holds_audio():  # It may as well hold notes or earlier results, so it must be like the others.
-        return _first_fit([layout for layout in MARKED_LAYOUTS if any(issubclass(layout, k) for k in kinds)], folder)
+        layouts = [layout for layout in MARKED_LAYOUTS if issubclass(layout, tuple(kinds))]
+        return [reader for reader in _first_fit(layouts, folder) if type(reader) in kinds]
     # Beside tables or manifests, audio without transcripts is what those point to.
     return _in_folder(folder, depth) or ([BareAudio(path)] if kinds & {Sidecars, BareAudio} else [])
 

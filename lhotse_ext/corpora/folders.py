@@ -18,7 +18,7 @@ class Folder:
 
     def names(self) -> Iterator[str]:
         """The names of all its files, in no particular order."""
-        return (entry.name for entry in self._entries() if not _is_folder(entry))
+        return self._list(folders=False)
 
     def audio_names(self) -> Iterator[str]:
         """The names of its audio files, in no particular order."""
@@ -27,7 +27,7 @@ class Folder:
     @cached_property
     def subfolders(self) -> list[Path]:
         """Its folders, sorted by name."""
-        return [self.path / name for name in sorted(entry.name for entry in self._entries() if _is_folder(entry))]
+        return [self.path / name for name in sorted(self._list(folders=True))]
 
     @cached_property
     def files(self) -> list[Path]:
@@ -62,16 +62,13 @@ class Folder:
                 stems.add(fold_case(stem))
         return stems
 
-    def _entries(self) -> Iterator[os.DirEntry[str]]:
+    def _list(self, *, folders: bool) -> Iterator[str]:
         try:
             with os.scandir(self.path) as entries:
-                yield from (entry for entry in entries if is_visible(entry.name))
+                for entry in entries:
+                    # Asked of a link that leads in a circle, is_dir() raises.
+                    is_folder = os.path.isdir(entry) if entry.is_symlink() else entry.is_dir()  # noqa: PTH112
+                    if is_folder == folders and is_visible(entry.name):
+                        yield entry.name
         except OSError as error:
             raise DataError(f"Cannot list {self.path}: {error.strerror}. Check its permissions.") from None
-
-
-def _is_folder(entry: os.DirEntry[str]) -> bool:
-    try:
-        return entry.is_dir()
-    except OSError:  # A link that leads in a circle. If it is named like audio, reading it will say so.
-        return False

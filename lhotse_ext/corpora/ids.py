@@ -1,10 +1,12 @@
 """Ids from file names. Stored arrays are found by id, so these rules never change."""
 
+from array import array
 from collections.abc import Iterable
 from functools import lru_cache
 from pathlib import Path
 
-from lhotse_ext.corpora.compact import CompactMap
+import numpy as np
+
 from lhotse_ext.corpora.locating import as_posix, is_absolute
 from lhotse_ext.corpora.names import AUDIO_FOLDERS, split_audio_suffix
 
@@ -20,22 +22,26 @@ class FileIds:
 
     def __init__(self, references: Iterable[str], root: Path) -> None:
         self._prefix = root.as_posix().rstrip("/") + "/"
-        self._shared = CompactMap()
-        owners = CompactMap()
-        for path in map(self._relative, references):
+        short_hashes, path_hashes = array("q"), array("q")
+        for reference in references:
+            path, short = self._forms(reference)
             # A name without a suffix is an id already, and may be the same file as a path with one.
-            if "/" in path or split_audio_suffix(path)[1]:
-                short, owner = _shorten(path), str(hash(path))
-                if owners.claim(short, owner) not in (None, owner):
-                    self._shared.claim(short)
+            if "/" in path or path != short:
+                short_hashes.append(hash(short))
+                path_hashes.append(hash(path))
+        order = np.argsort(short_hashes)
+        shorts, paths = np.asarray(short_hashes)[order], np.asarray(path_hashes)[order]
+        self._shared = set(shorts[1:][(shorts[1:] == shorts[:-1]) & (paths[1:] != paths[:-1])].tolist())
 
     def __getitem__(self, reference: str) -> str:
-        path = self._relative(reference)
-        short = _shorten(path)
-        return path.lstrip("/") if self._shared and short in self._shared else short
+        path, short = self._forms(reference)
+        return path.lstrip("/") if hash(short) in self._shared else short
 
-    def _relative(self, reference: str) -> str:
-        return as_posix(reference).removeprefix(self._prefix)
+    def _forms(self, reference: str) -> tuple[str, str]:
+        """The path from the root, and its shortened form."""
+        path = as_posix(reference).removeprefix(self._prefix)
+        folder, slash, name = path.rpartition("/")
+        return path, _shorten_folder(folder + slash) + split_audio_suffix(name)[0]
 
 
 def segment_id(file_id: str, start: float | None) -> str:
@@ -46,11 +52,6 @@ def segment_id(file_id: str, start: float | None) -> str:
 def pair_id(source_id: str, target_id: str) -> str:
     """The id that both cuts of a pair get if its row has none."""
     return f"{source_id}+{target_id}"
-
-
-def _shorten(path: str) -> str:
-    folder, slash, name = path.rpartition("/")
-    return _shorten_folder(folder + slash) + split_audio_suffix(name)[0]
 
 
 @lru_cache(1024)

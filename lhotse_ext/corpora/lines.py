@@ -1,4 +1,4 @@
-"""A text file's lines, whatever its encoding and line ends."""
+"""A text file's lines, whatever its encoding and line ends, and the values in them as people type them."""
 
 import gzip
 import json
@@ -8,6 +8,7 @@ import unicodedata
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -22,6 +23,7 @@ _log = logging.getLogger(__name__)
 _UNDECODED = re.compile("[\ud800-\udfff]")
 _GAP = re.compile(r"(?<! ) *[\t\r\n][ \t\r\n]*|[\t\r\n]+|\xa0")
 _EDGES = re.compile(r"^[\s\0\ufeff\u200b]+|(?<![\s\0\ufeff\u200b])[\s\0\ufeff\u200b]+$")
+_SECONDS = re.compile(r"(?:(?:(\d{1,4}):)?(\d{1,4}):)?((?:\d{1,9}[.,]?|[.,]\d)\d*(?:[eE][-+]?\d{1,2})?)")
 
 
 def read_lines(path: Path, encoding: str | None = None, *, max_line: int = MAX_LINE_BYTES) -> Iterator[str]:
@@ -30,7 +32,7 @@ def read_lines(path: Path, encoding: str | None = None, *, max_line: int = MAX_L
     :raises DataError: if the file is unreadable, not text, of unclear encoding, or has too long a line.
     """
     with _opened(path, "rt", encoding=encoding or find_encoding(path, max_line), errors="surrogateescape") as file:
-        for number, whole in enumerate(iter(lambda: file.readline(max_line + 2), ""), 1):
+        for number, whole in enumerate(iter(partial(file.readline, max_line + 2), ""), 1):
             line = whole.removesuffix("\n").lstrip("\ufeff")
             if 4 * len(line) > max_line and len(line.encode(errors="replace")) > max_line:
                 raise DataError(
@@ -78,6 +80,21 @@ def tidy(text: str) -> str:
     if text.isprintable():
         return unicodedata.normalize("NFC", text.strip())
     return unicodedata.normalize("NFC", _GAP.sub(" ", _EDGES.sub("", text)))
+
+
+def tidy_all(texts: list[str]) -> list[str]:
+    """:func:`tidy` for each of ``texts``, which is quicker if they need no more than trimming."""
+    joined = " ".join(texts)
+    return list(map(str.strip if joined.isprintable() and unicodedata.is_normalized("NFC", joined) else tidy, texts))
+
+
+def parse_seconds(text: str) -> float | None:
+    """The seconds that ``61.5``, ``61,5`` or ``1:01.5`` stand for; None if ``text`` is not a time."""
+    if len(text) < 10 and text.replace(".", "", 1).isdecimal():
+        return float(text)
+    if not (time := _SECONDS.fullmatch(unicodedata.normalize("NFKC", text))):
+        return None
+    return 3600 * int(time[1] or 0) + 60 * int(time[2] or 0) + float(time[3].replace(",", "."))
 
 
 @contextmanager

@@ -3,12 +3,18 @@
 import os
 import posixpath
 import re
+from array import array
 from contextlib import suppress
 from functools import cached_property
+from itertools import repeat
 from pathlib import Path
 
+import numpy as np
+
 from lhotse_ext.corpora.compact import CompactMap
+from lhotse_ext.corpora.folders import Folder
 from lhotse_ext.corpora.names import AUDIO_FOLDERS, AUDIO_SUFFIXES, fold_case, split_audio_suffix
+from lhotse_ext.errors import DataError
 
 
 def as_posix(reference: str) -> str:
@@ -53,7 +59,8 @@ class AudioFinder:
         """The absolute path of the file, which may be named without its suffix; None if it is not there."""
         if not reference or "\0" in reference:
             return None
-        folder, name = posixpath.split(as_posix(reference))
+        folder, slash, name = as_posix(reference).rpartition("/")
+        folder = folder or slash
         if folder not in self._routes:
             self._routes[folder] = list(filter(None, (self._folder(*place) for place in self._places(folder))))
         for place in self._routes[folder]:
@@ -138,18 +145,21 @@ class AudioFinder:
 
     def _holders(self, name: str) -> list[str]:
         """The folders below the audio folders that hold a file of this name, for tables that give bare names."""
-        folders, by_stem = self._nested
-        return [folders[int(number)] for number in by_stem.values(fold_case(split_audio_suffix(name)[0]))]
+        folders, stems, numbers = self._nested
+        key = hash(fold_case(split_audio_suffix(name)[0]))
+        first, last = stems.searchsorted(key), stems.searchsorted(key, "right")
+        return [folders[number] for number in dict.fromkeys(numbers[first:last][:20].tolist())]
 
     @cached_property
-    def _nested(self) -> tuple[list[str], CompactMap]:
-        """Those folders, and for each stem the numbers of the first two that hold it."""
+    def _nested(self) -> tuple[list[str], np.ndarray, np.ndarray]:
+        """Those folders, the sorted hashes of the stems in them, and the number of the folder for each."""
         folders: list[str] = []
-        by_stem = CompactMap()
+        stems, numbers = array("q"), array("i")
         for home in self._homes[:1] if self._chosen else self._homes[1:]:
-            for folder, _, files in os.walk(home):
-                for stem in {fold_case(stem) for stem, suffix in map(split_audio_suffix, files) if suffix}:
-                    if len(by_stem.values(stem)) < 2:
-                        by_stem.add(stem, str(len(folders)))
-                folders.append(folder)
-        return folders, by_stem
+            with suppress(DataError):  # What cannot be listed is reported as missing.
+                for folder in Folder(Path(home)).walk():
+                    stems.extend(hash(fold_case(name.rpartition(".")[0])) for name in folder.audio_names())
+                    numbers.extend(repeat(len(folders), len(stems) - len(numbers)))
+                    folders.append(str(folder.path))
+        order = np.argsort(stems, kind="stable")
+        return folders, np.asarray(stems)[order], np.asarray(numbers)[order]

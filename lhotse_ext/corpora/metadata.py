@@ -38,11 +38,13 @@ def kept_values(record: Mapping[str, Any]) -> dict[str, Any]:
 
     A key that is the very name of a role is left out. The cut has its own ``duration``, and ``speaker`` is a field.
     """
-    return {key: value for key, value in flatten(record).items() if key not in ROLES and _is_storable(value)}
+    return {key: value for key, value in flatten(record).items() if key not in ROLES and is_storable(value)}
 
 
 def flatten(record: Mapping[str, Any]) -> dict[str, Any]:
     """``record`` with each nested key spelled out, as in ``audio.path``."""
+    if dict not in map(type, record.values()):
+        return dict(record)
     flat: dict[str, Any] = {}
     for key, value in record.items():
         if isinstance(value, dict):
@@ -58,7 +60,7 @@ def as_text(value: Any) -> str:
         return tidy(value)
     if isinstance(value, bool):
         return json.dumps(value)
-    if isinstance(value, int) or (isinstance(value, float) and math.isfinite(value)):
+    if (isinstance(value, float) and math.isfinite(value)) or isinstance(value, int):
         return str(value)
     return ""
 
@@ -74,7 +76,8 @@ def _keys_for(role: str, keys: tuple[str, ...], chosen: str | int | None) -> lis
     return sorted(ranks, key=ranks.__getitem__)
 
 
-def _is_storable(value: Any) -> bool:
+def is_storable(value: Any) -> bool:
+    """Whether a value is filled, and JSON can hold it."""
     if isinstance(value, str):
         return bool(value) and not is_undecoded(value)
     if isinstance(value, int | float):

@@ -118,4 +118,4 @@ def split_audio_suffix(name: str) -> tuple[str, str]:
 
 def has_audio_suffix(name: str) -> bool:
     """Whether ``name`` ends like an audio file's."""
-    return bool(split_audio_suffix(name.strip())[1])
+    return name.rstrip().lower().endswith(AUDIO_SUFFIXES)

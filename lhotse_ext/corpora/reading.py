@@ -20,7 +20,7 @@ from lhotse_ext.corpora.reader import Context, Reader
 from lhotse_ext.corpora.tally import AudioTally
 from lhotse_ext.errors import ConfigError, DataError, Rejection, describe_rejections
 
-_BATCH_SIZE = 1024
+_BATCH_SIZE = 256
 
 _log = logging.getLogger(__name__)
 
@@ -49,7 +49,8 @@ class CorpusScan:
     """
 
     def __init__(self, corpus: str | Path, options: CorpusOptions | None, output_dir: Path | None = None) -> None:
-        self._path, self._options, self._output_dir = local_corpus(corpus), options or CorpusOptions(), output_dir
+        self._options, self._output_dir = options or CorpusOptions(), output_dir
+        self._path = local_corpus(corpus, self._options.subset)
         readers = find_readers(self._path)
         _refuse_unused(self._options, readers)
         self._readers = [reader for reader in readers if not isinstance(reader, StoredCuts)]

@@ -17,6 +17,7 @@ class PartSummary:
     speakers: CompactMap = field(default_factory=CompactMap)
     #: The first cut that has a supervision.
     example: CutRow | None = None
+    _last_speaker: str = ""
 
     def add(self, row: CutRow) -> None:
         """Count one more cut."""
@@ -24,8 +25,9 @@ class PartSummary:
         self.seconds += _duration(row)
         for supervision in row.get("supervisions", ()):
             self.example = self.example or row
-            if speaker := supervision.get("speaker"):
+            if (speaker := supervision.get("speaker")) and speaker != self._last_speaker:
                 self.speakers.claim(str(speaker))
+                self._last_speaker = speaker
 
     def __str__(self) -> str:
         length = f"{self.seconds / 3600:,.1f} h" if self.seconds >= 3600 else f"{self.seconds:,.1f} s"

@@ -11,7 +11,11 @@ from pathlib import Path
 import numpy as np
 
 from lhotse_ext.corpora.folders import Folder
+from lhotse_ext.corpora.names import AUDIO_SUFFIXES
 from lhotse_ext.errors import DataError
+
+#: Formats that no layout looks for are counted too, since they may be what the user came with.
+_SUFFIXES = (*AUDIO_SUFFIXES, ".aifc", ".amr", ".ape", ".gsm", ".m4b", ".mka", ".mp2", ".mp4", ".rf64", ".wave", ".wv")
 
 _log = logging.getLogger(__name__)
 
@@ -37,8 +41,8 @@ class AudioTally:
         try:
             for folder in Folder(root).walk():
                 real = os.path.realpath(folder.path)
-                for name in folder.audio_names():
-                    if not self._has(hash((real, name))):
+                for name in folder.names():
+                    if name.lower().endswith(_SUFFIXES) and not self._has(hash((real, name))):
                         counts[folder.path] += 1
                         example = example or folder.path / name
         except DataError as error:
@@ -58,6 +62,6 @@ def _describe(root: Path, counts: Counter[Path], example: Path) -> str:
     places = ", ".join(f"{count:,} in {folder}" for folder, count in by_top_folder.most_common(5))
     files = "1 audio file is" if counts.total() == 1 else f"{counts.total():,} audio files are"
     return (
-        f"{files} passed over, because nothing that was read lists them: {places} (such as {example.name!r}). "
-        "To use them, list them, or give their folder as CORPUS."
+        f"{files} passed over: {places} (such as {example.name!r}). To use such audio, list it in the corpus "
+        "or give its folder as CORPUS; it must be in a supported format."
     )

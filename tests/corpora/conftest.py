@@ -46,3 +46,20 @@ def column():
         return {cut.id: getattr(cut.supervisions[0], name) for cut in corpus.parts[part]}
 
     return column
+
+
+@pytest.fixture
+def lay_out(tmp_path, write_audio):
+    """Make a folder from ``{path: text}``, where None stands for a tenth of a second of audio and a number for more."""
+
+    def lay_out(files):
+        for name, text in files.items():
+            path = tmp_path / "root" / name
+            if not isinstance(text, str):
+                write_audio(path, text or 0.1, rate=16000)
+            else:
+                path.parent.mkdir(parents=True, exist_ok=True)
+                path.write_text(text, encoding="utf-8")
+        return tmp_path / "root"
+
+    return lay_out

@@ -9,23 +9,6 @@ from lhotse_ext.corpora import CorpusOptions, read_corpus
 from lhotse_ext.errors import ConfigError, DataError
 
 
-@pytest.fixture
-def lay_out(tmp_path, write_audio):
-    """Make a folder from ``{path: text}``, where None stands for audio."""
-
-    def lay_out(files):
-        for name, text in files.items():
-            path = tmp_path / "root" / name
-            if text is None:
-                write_audio(path, rate=16000)
-            else:
-                path.parent.mkdir(parents=True, exist_ok=True)
-                path.write_text(text, encoding="utf-8")
-        return tmp_path / "root"
-
-    return lay_out
-
-
 def test_metadata_csv_wins_even_a_folder_down(lay_out, column):
     files = {"LJ/wavs/a.wav": None, "LJ/metadata.csv": "a|Right", "LJ/train.csv": "a|Wrong", "README.txt": "Hi"}
     root = lay_out(files)

@@ -17,10 +17,9 @@ from lhotse_ext.corpora.compact import CompactMap
 from lhotse_ext.corpora.entries import Clip, Entry
 from lhotse_ext.corpora.folders import Folder
 from lhotse_ext.corpora.layouts.keyed import KeyedList, keyed_lines
-from lhotse_ext.corpora.lines import tidy
+from lhotse_ext.corpora.lines import parse_seconds, tidy
 from lhotse_ext.corpora.locating import AudioFinder
 from lhotse_ext.corpora.reader import Context, Reader
-from lhotse_ext.corpora.tables.reading import parse_seconds
 from lhotse_ext.errors import DataError, Rejection
 
 _log = logging.getLogger(__name__)
@@ -30,7 +29,7 @@ class KaldiFolder(Reader):
     """Makes a cut of each line of ``segments`` or, without that file, of ``wav.scp``."""
 
     layout = "a Kaldi folder, with wav.scp"
-    options = ("audio_dir", "encoding", "run_commands", "split_by_folder")
+    options = ("audio_dir", "encoding", "run_commands")
 
     @classmethod
     def in_folder(cls, folder: Folder) -> Sequence[Reader]:

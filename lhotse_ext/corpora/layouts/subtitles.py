@@ -9,8 +9,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from lhotse_ext.corpora.lines import is_undecoded, read_lines, tidy
-from lhotse_ext.corpora.tables.reading import parse_seconds
+from lhotse_ext.corpora.lines import is_undecoded, parse_seconds, read_lines, tidy
 
 _ARROW = re.compile(r"[-\u2013\u2014]+ ?>")
 _STARTS_WITH_TIME = re.compile(r"-?\d+:\d")

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Iterator
 from itertools import islice
 from pathlib import Path
 
-from lhotse_ext.corpora.lines import tidy
+from lhotse_ext.corpora.lines import tidy, tidy_all
 from lhotse_ext.corpora.names import fold, has_audio_suffix, meaning_of
 from lhotse_ext.corpora.options import CorpusOptions
 from lhotse_ext.corpora.tables.guessing import resemblance
@@ -42,7 +42,7 @@ def parse_delimited(
     def records(after_line: int, header: list[str] | None = None) -> Iterator[Row]:
         for row in splitter.split(lines()):
             # Files that were joined repeat the header.
-            if row.line > after_line and row.cells != header and any(map(tidy, row.cells)):
+            if row.line > after_line and row.cells != header and _is_filled(row):
                 yield row
 
     after_line = 1 if declared else 0
@@ -163,15 +163,21 @@ def _rejoin(row: Row, named: int, width: int, delimiter: str) -> Row:
     if not _continues(row.cell(named - 1), row.cells[named:]):
         return row
     text = delimiter.join(row.cells[named - 1 :]).removesuffix(delimiter * (width - named))
-    return row._replace(cells=[*row.cells[: named - 1], text])
+    return Row(row.line, [*row.cells[: named - 1], text], row.problem)
+
+
+def _is_filled(row: Row) -> bool:
+    return row.cells[0][:1].isalnum() or any(map(tidy, row.cells))
 
 
 def _fit(row: Row, width: int, delimiter: str) -> Row:
     """Tidy a row's cells, and mark it if it has too many."""
-    cells, problem = list(map(tidy, row.cells)), row.problem
-    if any(cells[width:]) and not problem:
-        problem = (
-            f"{len(cells)} fields where the table has {width}. If a value holds {delimiter!r}, "
-            "enclose it in double quotes, and double the quotes inside it."
-        )
-    return Row(row.line, cells[:width], problem, row.cells)
+    row.raw, row.cells = row.cells, tidy_all(row.cells)
+    if len(row.cells) > width:
+        if any(row.cells[width:]) and not row.problem:
+            row.problem = (
+                f"{len(row.cells)} fields where the table has {width}. If a value holds {delimiter!r}, "
+                "enclose it in double quotes, and double the quotes inside it."
+            )
+        del row.cells[width:]
+    return row

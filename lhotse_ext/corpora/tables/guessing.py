@@ -55,7 +55,7 @@ def guess_text(table: CorpusTable, audio: int, taken: set[int]) -> list[int]:
             return sorted(pair, key=lambda column: -abs(column - audio))
     if len(prose) == 1:
         return prose
-    if list(columns) == [1, 2] and len(prose) == 2 and _length(columns[2]) > 0.7 * _length(columns[1]):
+    if list(columns) == [1, 2] and len(prose) == 2 and _could_be_normalised(columns[1], columns[2]):
         _log.warning(
             f"{table.path}: the text is taken from column {table.label(2)}, as in LJSpeech, although "
             f"column {table.label(1)} says something else. To take that one, pass --column text=2."
@@ -142,6 +142,11 @@ def is_phrase(cell: str) -> bool:
         return True
     is_name = len(words) <= 3 and not any(word[0].islower() for word in words)
     return (len(words) > 1 and not is_name) or (cell.endswith(".") and not cell[-2:].isupper())
+
+
+def _could_be_normalised(texts: list[str], others: list[str]) -> bool:
+    """Whether ``others`` are about as long as ``texts``, or so few that they are given only where they differ."""
+    return _length(others) > 0.7 * _length(texts) or 2 * len(others) <= len(texts)
 
 
 def _length(cells: list[str]) -> float:

@@ -72,18 +72,21 @@ def table_of_records(path: Path, records: Callable[[], Iterable[tuple[int, Any]]
     folded: dict[str, int] = {}
     names: list[str] = []
 
+    def add_columns(number: int, keys: Iterable[str]) -> None:
+        for key in keys:
+            columns[key] = folded.setdefault(fold(key), len(names))
+            if columns[key] == len(names):
+                names.append(key)
+        if len(names) > MAX_COLUMNS:
+            raise DataError(f"{path}, line {number}: over {MAX_COLUMNS:,} keys. Write one object for each clip.")
+
     def row_of(number: int, record: Any) -> Row:
         if not isinstance(record, dict):
             problem = str(record) if isinstance(record, ValueError) else 'not an object. Write {"key": value}.'
             return Row(number, [], problem)
         values = flatten(record)
-        for key in values:
-            if key not in columns:
-                columns[key] = folded.setdefault(fold(key), len(names))
-                if columns[key] == len(names):
-                    names.append(key)
-        if len(names) > MAX_COLUMNS:
-            raise DataError(f"{path}, line {number}: over {MAX_COLUMNS:,} keys. Write one object for each clip.")
+        if not values.keys() <= columns.keys():
+            add_columns(number, values)
         return _row(number, values, columns, len(names))
 
     def rows() -> Iterator[Row]:
@@ -97,9 +100,9 @@ def _row(number: int, values: dict[str, Any], columns: dict[str, int], width: in
     cells, raw, problem = [""] * width, [None] * width, None
     for key, value in values.items():
         column, cell = columns[key], as_text(value)
-        if isinstance(value, list) and meaning_of(key):
+        if not cell and isinstance(value, list) and meaning_of(key):
             problem = f"{key!r} holds a list. Give it a single value."
-        elif cell and cells[column] not in ("", cell) and meaning_of(key):
+        elif cells[column] and cell not in ("", cells[column]) and meaning_of(key):
             problem = f"two spellings of the key {key!r} have different values. Keep one."
         if cell or not cells[column]:
             cells[column], raw[column] = cell, value
@@ -108,6 +111,8 @@ def _row(number: int, values: dict[str, Any], columns: dict[str, int], width: in
 
 class _TypedFloat(float):
     """A number that remembers how it was typed, since ``1.50`` may be a transcript or an id."""
+
+    __slots__ = ("_typed",)
 
     def __init__(self, typed: str) -> None:
         self._typed = typed

@@ -3,7 +3,7 @@
 import re
 from typing import Any
 
-from lhotse_ext.corpora.metadata import kept_values
+from lhotse_ext.corpora.metadata import is_storable
 from lhotse_ext.corpora.names import ROLES
 from lhotse_ext.corpora.tables.columns import Roles
 from lhotse_ext.corpora.tables.rows import CorpusTable, Row
@@ -26,9 +26,11 @@ class OtherColumns:
 
     def values(self, row: Row) -> dict[str, Any]:
         """The row's filled values by name. A column of numbers gives numbers."""
-        if not self._names:
-            return {}
-        return kept_values({name: self._value(row, column) for column, name in self._names.items()})
+        values = {}
+        for column, name in self._names.items():
+            if is_storable(value := self._value(row, column)):
+                values[name] = value
+        return values
 
     def _value(self, row: Row, column: int) -> Any:
         if self._is_typed:

@@ -1,18 +1,16 @@
 """A table's rows as entries: an id, audio files that exist, and their texts."""
 
 import logging
-import math
 import re
 import unicodedata
-from collections.abc import Iterator
-from functools import cached_property
+from collections.abc import Callable, Iterator
+from functools import cached_property, lru_cache
 from pathlib import Path
-from typing import Any
 
 from lhotse_ext.corpora import ids
 from lhotse_ext.corpora.compact import CompactMap
 from lhotse_ext.corpora.entries import Clip, Entry
-from lhotse_ext.corpora.lines import find_encoding, is_undecoded, read_lines
+from lhotse_ext.corpora.lines import find_encoding, is_undecoded, parse_seconds, read_lines
 from lhotse_ext.corpora.locating import AudioFinder
 from lhotse_ext.corpora.names import SPLITS, split_audio_suffix
 from lhotse_ext.corpora.reader import Context
@@ -27,7 +25,9 @@ from lhotse_ext.store.parts import SIDES
 
 _log = logging.getLogger(__name__)
 _CODE_FENCE = re.compile(r"```\w*\s*")  # Left by pasting from Markdown.
-_SECONDS = re.compile(r"(?:(?:(\d{1,4}):)?(\d{1,4}):)?((?:\d{1,9}[.,]?|[.,]\d)\d*(?:[eE][-+]?\d{1,2})?)")
+
+#: A row's value for each role that it fills.
+Values = dict[str, str]
 
 
 def read_table(path: Path, context: Context, split: str = "") -> Iterator[Entry]:
@@ -63,14 +63,17 @@ def table_entries(
 
 def _pointing_out_respelled_speakers(entries: Iterator[Entry]) -> Iterator[Entry]:
     """Warn of the first speaker whose name is another's but for letter case or a full stop."""
-    spellings = CompactMap()
+    spellings, last = CompactMap(), None
     for entry in entries:
         yield entry
-        for speaker in (clip.speaker for clip in entry.clips.values() if clip.speaker):
-            other = spellings.claim(unicodedata.normalize("NFKC", speaker).casefold().rstrip("."), speaker)
-            if other not in (None, speaker):
+        for clip in entry.clips.values():
+            if not clip.speaker or clip.speaker == last:
+                continue
+            last = clip.speaker
+            other = spellings.claim(unicodedata.normalize("NFKC", last).casefold().rstrip("."), last)
+            if other not in (None, last):
                 remedy = "Spell them alike if they are one."
-                _log.warning(f"{entry.place}: {speaker!r} and {other!r} count as two speakers. {remedy}")
+                _log.warning(f"{entry.place}: {last!r} and {other!r} count as two speakers. {remedy}")
                 yield from entries
                 return
 
@@ -84,8 +87,10 @@ class RowReader:
     def __init__(self, table: CorpusTable, roles: Roles, finder: AudioFinder, split: str = "") -> None:
         self._table, self._finder, self._split = table, finder, split
         self._roles = {role: columns for role, columns in roles.items() if columns}
-        self._used_columns = [column for columns in self._roles.values() for column in columns]
+        times = [role for role in self._roles if role.endswith(("start", "end", "duration"))]
+        self._time_columns = [(role, column) for role in times for column in self._roles[role]]
         self._prefixes = {side: f"{side}_" for side in SIDES} if "source_audio" in roles else {"": ""}
+        self._place_prefix = f"{table.path}, {'row' if table.path.suffix in ('.parquet', '.arrow') else 'line'}"
         self._others = OtherColumns(table, self._roles)
         # A short row has lost a field, and nothing shows which. It is safe only if none that matter moved.
         needed = [min(columns) for role, columns in self._roles.items() if not role.endswith(("gender", "language"))]
@@ -99,26 +104,27 @@ class RowReader:
 
     def read(self, row: Row) -> Entry:
         """The entry for a row, which has a problem if the row cannot be used."""
-        entry = Entry("", self.place(row), {}, self._split)
+        entry, values = Entry("", self.place(row), {}, self._split), self._role_values(row)
         try:
-            entry.id = self._id(row)
-            self._check(row)
-            entry.split = entry.split or self._split_of(row)
+            entry.id = self._id(values)
+            self._check(row, values)
+            if "split" in self._roles and not entry.split:
+                entry.split = _split_in(values)
             for side, prefix in self._prefixes.items():
-                entry.clips[side] = self._clip(row, prefix)
+                entry.clips[side] = self._clip(row, values, prefix)
         except DataError as error:
             entry.id, entry.problem = entry.id or f"{self._table.path.name}:{row.line}", str(error)
-            files = {side: self._value(row, f"{prefix}audio") for side, prefix in self._prefixes.items()}
+            files = {side: values.get(f"{prefix}audio", "") for side, prefix in self._prefixes.items()}
             entry.clips = {side: Clip(self._finder.find(file) or "", file) for side, file in files.items()}
         return entry
 
     def place(self, row: Row) -> str:
         """Where a row is, for messages."""
-        return f"{self._table.path}, line {row.line}"
+        return f"{self._place_prefix} {row.line}"
 
     def file_id(self, cell: str) -> str:
         """The id of the recording that an audio cell names."""
-        return self._file_ids[cell]
+        return self._file_ids(cell)
 
     def clip_at(self, cell: str) -> Clip:
         """The audio that a cell names.
@@ -130,31 +136,44 @@ class RowReader:
         return Clip(path, self.file_id(cell))
 
     @cached_property
-    def _file_ids(self) -> ids.FileIds:
-        roles = [f"{prefix}audio" for prefix in self._prefixes.values()]
-        files = (self._value(row, role) for row in self._table.rows() for role in roles)
-        return ids.FileIds(filter(None, files), self._table.path.parent.resolve())
+    def _file_ids(self) -> Callable[[str], str]:
+        known = ids.FileIds(self._audio_cells(), self._table.path.parent.resolve())
+        return lru_cache(2)(known.__getitem__)  # A row asks for its own id and then for its recording's.
 
-    def _value(self, row: Row, role: str) -> str:
-        for column in self._roles.get(role, ()):
-            if value := row.cell(column):
-                return value
-        return ""
+    def _audio_cells(self) -> Iterator[str]:
+        sides = [self._roles.get(f"{prefix}audio", []) for prefix in self._prefixes.values()]
+        for row in self._table.rows():
+            for columns in sides:
+                if cell := next(filter(None, map(row.cell, columns)), ""):
+                    yield cell
 
-    def _id(self, row: Row) -> str:
-        if typed := self._value(row, "id"):
-            return split_audio_suffix(typed)[0]
+    def _role_values(self, row: Row) -> Values:
+        values = {}
+        for role, columns in self._roles.items():
+            for column in columns:
+                if column < len(row.cells) and row.cells[column]:
+                    values[role] = row.cells[column]
+                    break
+        # NaN gives an empty cell, but unlike null it does not mean that a time was left out.
+        for role, column in self._time_columns:
+            if column < len(row.raw) and isinstance(row.raw[column], float):
+                values.setdefault(role, str(row.raw[column]))
+        return values
+
+    def _id(self, values: Values) -> str:
+        if "id" in values:
+            return split_audio_suffix(values["id"])[0]
         names = []
         for prefix in self._prefixes.values():
-            if not (file := self._value(row, f"{prefix}audio")):
+            if not (file := values.get(f"{prefix}audio")):
                 return ""
-            names.append(ids.segment_id(self.file_id(file), self._seconds(row, f"{prefix}start")))
+            names.append(ids.segment_id(self.file_id(file), _seconds(values, f"{prefix}start")))
         return ids.pair_id(*names) if len(names) == 2 else names[0]
 
-    def _check(self, row: Row) -> None:
+    def _check(self, row: Row, values: Values) -> None:
         if row.problem:
             raise DataError(row.problem)
-        if is_undecoded("".join(map(row.cell, self._used_columns))):
+        if is_undecoded("".join(values.values())):
             raise DataError("it has bytes that do not fit the file's encoding. Retype it, or pass --encoding.")
         if len(row.cells) < self._min_width:
             count = "1 field" if len(row.cells) == 1 else f"{len(row.cells)} fields"
@@ -162,60 +181,41 @@ class RowReader:
         for stray in self._stray_checks:
             stray.check(row)
 
-    def _split_of(self, row: Row) -> str:
-        if "split" not in self._roles:
-            return ""
-        name = self._value(row, "split").lower()
-        if not re.fullmatch(r"\w[\w.-]{0,59}", name):
-            raise DataError(
-                f"the split {name!r} is not one word, such as train. Correct it, or pass --column split= "
-                "to keep all rows in one part."
-            )
-        return SPLITS.get(name, name)
-
-    def _clip(self, row: Row, prefix: str) -> Clip:
-        file, text = self._required(row, f"{prefix}audio"), self._required(row, f"{prefix}text")
-        clip = self.clip_at(file)
-        clip.text = text or None
-        for role in ("speaker", "language", "gender"):
-            if role in self._roles or prefix + role in self._roles:
-                setattr(clip, role, self._value(row, prefix + role) or self._value(row, role) or None)
+    def _clip(self, row: Row, values: Values, prefix: str) -> Clip:
+        audio, text = f"{prefix}audio", f"{prefix}text"
+        for role in (audio, text):
+            if role not in values and role in self._roles:
+                first = self._roles[role][0]
+                column = self._table.label(first) if self._table.names else first + 1
+                raise DataError(f"the {role.replace('_', ' ')} in column {column} is empty. Fill it in.")
+        clip = self.clip_at(values[audio])
+        clip.text = values.get(text)
+        clip.speaker = values.get(f"{prefix}speaker") or values.get("speaker")
+        clip.language = values.get(f"{prefix}language") or values.get("language")
+        clip.gender = values.get(f"{prefix}gender") or values.get("gender")
         clip.custom = self._others.values(row) | clip.custom
         if f"{prefix}start" in self._roles or f"{prefix}end" in self._roles:
-            clip.start = self._seconds(row, f"{prefix}start") or 0.0
-            end = self._seconds(row, f"{prefix}end")
-            clip.duration = self._seconds(row, f"{prefix}duration") if end is None else round(end - clip.start, 9)
-        elif f"{prefix}duration" in self._roles:
+            clip.start, end = _seconds(values, f"{prefix}start") or 0.0, _seconds(values, f"{prefix}end")
+            clip.duration = _seconds(values, f"{prefix}duration") if end is None else round(end - clip.start, 9)
+        elif listed := values.get(f"{prefix}duration"):
             # A duration alone only describes the file, and is often rounded or out of date.
-            clip.listed_duration = parse_seconds(self._value(row, f"{prefix}duration"))
+            clip.listed_duration = parse_seconds(listed)
         return clip
 
-    def _required(self, row: Row, role: str) -> str:
-        """The value for a role that every row must fill, if the table has it at all."""
-        if not (value := self._value(row, role)) and role in self._roles:
-            first = self._roles[role][0]
-            column = self._table.label(first) if self._table.names else first + 1
-            raise DataError(f"the {role.replace('_', ' ')} in column {column} is empty. Fill it in.")
-        return value
 
-    def _seconds(self, row: Row, role: str) -> float | None:
-        if role not in self._roles:
-            return None
-        raw = (row.raw[column] for column in self._roles[role] if column < len(row.raw))
-        # NaN gives an empty cell, but unlike null it does not mean that the time was left out.
-        if not (value := self._value(row, role) or next(map(str, filter(_is_not_finite, raw)), "")):
-            return None
-        if (seconds := parse_seconds(value)) is None:
-            raise DataError(f"the {role} {value!r} is not a time. Write seconds, such as 61.5, or 1:01.5.")
-        return seconds
+def _split_in(values: Values) -> str:
+    name = values.get("split", "").lower()
+    if not re.fullmatch(r"\w[\w.-]{0,59}", name):
+        raise DataError(
+            f"the split {name!r} is not one word, such as train. Correct it, or pass --column split= "
+            "to keep all rows in one part."
+        )
+    return SPLITS.get(name, name)
 
 
-def parse_seconds(text: str) -> float | None:
-    """The seconds that ``61.5``, ``61,5`` or ``1:01.5`` stand for; None if ``text`` is not a time."""
-    if not (time := _SECONDS.fullmatch(unicodedata.normalize("NFKC", text))):
+def _seconds(values: Values, role: str) -> float | None:
+    if role not in values:
         return None
-    return 3600 * int(time[1] or 0) + 60 * int(time[2] or 0) + float(time[3].replace(",", "."))
-
-
-def _is_not_finite(value: Any) -> bool:
-    return isinstance(value, float) and not math.isfinite(value)
+    if (seconds := parse_seconds(values[role])) is None:
+        raise DataError(f"the {role} {values[role]!r} is not a time. Write seconds, such as 61.5, or 1:01.5.")
+    return seconds

@@ -56,13 +56,16 @@ class Splitter:
         """The records in ``lines``, with their fields as typed."""
         number, in_long_field = 1, False
         for window in _windows(lines):
-            held = len(window)
             if in_long_field and not self._is_row(window[0]):  # The rest of a record that is already rejected.
                 in_long_field = window.popleft().count('"') % 2 == 0
+                number += 1
+            elif '"' not in window[0]:
+                yield Row(number, window.popleft().split(self._delimiter))
+                number, in_long_field = number + 1, False
             else:
-                in_long_field = '"' in window[0] and self._opens_long_field(window)
+                held, in_long_field = len(window), self._opens_long_field(window)
                 yield Row(number, self._take_record(window), _TOO_LONG if in_long_field else None)
-            number += held - len(window)
+                number += held - len(window)
 
     def _take_record(self, window: deque[str]) -> list[str]:
         """Remove the lines of the first record from ``window``, and return its fields."""

@@ -4,14 +4,15 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 MAX_COLUMNS = 1000
 _SAMPLE_ROWS = 2000
 _SAMPLE_CELLS = 500
 
 
-class Row(NamedTuple):
+@dataclass(slots=True)
+class Row:
     """One record of a table."""
 
     #: The line on which it starts, from 1.
@@ -70,17 +71,21 @@ def survey(rows: Iterable[Row]) -> tuple[list[Row], int]:
     The sample is evenly spread, and also has the first row that fills each column.
     """
     spread: list[Row] = []
-    firsts: dict[int, Row] = {}
-    count, stride = 0, 1
+    firsts: list[Row] = []
+    unfilled: list[int] = []
+    count, width, stride = 0, 0, 1
     for count, row in enumerate(rows, 1):
         if row.problem:
             continue
-        for column, cell in enumerate(row.cells):
-            if cell and column not in firsts:
-                firsts[column] = row
+        if len(row.cells) > width:
+            unfilled += range(width, len(row.cells))
+            width = len(row.cells)
+        if unfilled and any(map(row.cell, unfilled)):
+            firsts.append(row)
+            unfilled = [column for column in unfilled if not row.cell(column)]
         if count % stride == 0:
             spread.append(row)
             if len(spread) > _SAMPLE_ROWS:
                 spread, stride = spread[::2], 2 * stride
-    by_line = {row.line: row for row in [*spread, *firsts.values()]}
+    by_line = {row.line: row for row in spread + firsts}
     return [by_line[line] for line in sorted(by_line)], count

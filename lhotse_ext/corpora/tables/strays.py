@@ -5,6 +5,7 @@ lacks. No one sign proves that, so the row is compared with the others.
 """
 
 import re
+import unicodedata
 
 from lhotse_ext.corpora.tables.guessing import is_phrase, is_prose
 from lhotse_ext.corpora.tables.rows import CorpusTable, Row
@@ -12,6 +13,9 @@ from lhotse_ext.errors import DataError
 from lhotse_ext.text.transcripts import UNSPACED
 
 _WORD = re.compile(rf"{UNSPACED.pattern}|(?:(?!{UNSPACED.pattern})[^\W\d_])+")
+_ACCENT = re.compile("[\u0300-\u036f]")
+_SHORT_FORM = re.compile(r"\b[A-Za-z]{1,4}\.")
+_SHORT_FORM_OR_CAPITALS = re.compile(rf"{_SHORT_FORM.pattern}|\b[A-Z]{{2,}}\b")
 _SENTENCE_ENDS = tuple(".?!。\uff1f\uff01")
 
 
@@ -27,14 +31,18 @@ class StrayDelimiterCheck:
         self._next_values = [cell for row in table.sample if (cell := row.cell(column + 1))]
         self._next_is_label = len(self._next_values) > 1 and not is_prose(self._next_values)
         # A sign means nothing in a table where most rows show it.
-        signs = [self._signs(row) for row in table.sample if row.cell(column + 1)]
-        self._telling = [2 * sum(shown) <= len(table.sample) for shown in zip(*signs, strict=True)] or [True] * 4
+        rows = table.sample[:: len(table.sample) // 200 + 1]
+        signs = [self._signs(row) for row in rows if row.cell(column + 1)]
+        self._telling = [2 * sum(shown) <= len(rows) for shown in zip(*signs, strict=True)] or [True] * 4
 
     def check(self, row: Row) -> None:
         """:raises DataError: if the next column seems to hold the rest of the text."""
         text, after = row.cell(self._column), row.cell(self._column + 1)
         if not text or not after or text == after:
             return
+        is_odd = after.endswith(_SENTENCE_ENDS) or len(row.raw) > self._table.width or self._is_spaced(row)
+        if not (is_odd or self._next_is_version):
+            return  # Most rows end here, which saves splitting them into words.
         certain, *hints = (shown and telling for shown, telling in zip(self._signs(row), self._telling, strict=True))
         if (certain or sum(hints) > 1) and self._next_values.count(after) < 2:
             raise DataError(
@@ -63,15 +71,14 @@ class StrayDelimiterCheck:
 
 
 def _share_of_words_kept(text: str, normalised: str) -> float | None:
-    """How many of a text's words its normalised form still has, from 0 to 1; None if it has no words to go by.
-
-    Numbers, short forms such as ``Mr.`` and capitals such as ``FBI`` may be spelled out, so they do not count.
-    """
-    words = [
-        word[0].casefold()
-        for word in _WORD.finditer(text)
-        if not (word[0].isupper() or text[word.start() - 1 : word.start()].isdigit())
-        if not (len(word[0]) < 5 and text.startswith(".", word.end()))
-    ]
-    others = set(_WORD.findall(normalised.casefold()))
-    return sum(word in others for word in words) / len(words) if words else None
+    """How many of a text's words its normalised form still has, from 0 to 1; None if too few are left to tell."""
+    text, normalised = (_ACCENT.sub("", unicodedata.normalize("NFKD", each)) for each in (text, normalised))
+    others = _WORD.findall(normalised.casefold())
+    # Short forms such as "Mr." and "US" may be spelled out, unless the whole text is in capitals.
+    spelled_out = _SHORT_FORM if text.isupper() and " " in text else _SHORT_FORM_OR_CAPITALS
+    words = _WORD.findall(spelled_out.sub(" ", text).casefold())
+    if not words or (len(words) < 3 and any(map(str.isdigit, text))):  # So may the unit in "5 km".
+        return None
+    if "".join(words) in "".join(others):  # Only the punctuation differs, as in "don't" and "dont".
+        return 1.0
+    return sum(map(set(others).__contains__, words)) / len(words)
