@@ -17,7 +17,7 @@ from lhotse_ext.extraction.signals import exit_on_sigterm
 
 
 def claim_gpu(place: int) -> None:
-    """Make the ``place``-th GPU, counting round, the one that ``"auto"`` and ``"cuda"`` mean."""
+    """Make ``"auto"`` and ``"cuda"`` mean the GPU with the number ``place``, modulo the number of GPUs."""
     if torch.cuda.is_available():
         torch.cuda.set_device(place % torch.cuda.device_count())
 
@@ -34,7 +34,7 @@ class _Pool(ProcessPoolExecutor):
 
 @contextmanager
 def process_pool(size: int, first_gpu: int | None) -> Iterator[ProcessPoolExecutor]:
-    """``size`` processes, which take the GPUs from ``first_gpu`` on, if any, and divide torch's threads."""
+    """Start ``size`` processes, which take the GPUs from ``first_gpu`` on, if any, and divide torch's threads."""
     context = multiprocessing.get_context("spawn")  # CUDA and OpenMP do not survive a fork.
     threads = max(1, torch.get_num_threads() // size)
     next_gpu = None if first_gpu is None else context.Value("i", first_gpu)

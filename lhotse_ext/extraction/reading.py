@@ -81,7 +81,8 @@ def _read(job: Job, item: Item, rates: set[int | None]) -> Clip | DataError:
     needed = {rate or own_rate for rate in rates}
     if needs_rendering(cut):
         needed.add(own_rate)
-    digest, faults = SampleDigest(own_rate), []
+    digest = SampleDigest(own_rate)
+    faults: list[SampleFault] = []
     try:
         samples = read_cut(cut, needed, on_fault=faults.append, on_block=digest.add)
     except DataError as error:

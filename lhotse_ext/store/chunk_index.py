@@ -1,10 +1,11 @@
 """A hash table after the end of an HDF5 file, which leads straight to each array's chunks.
 
 Opening an HDF5 file and a dataset takes several times as long as reading a short array, and a shuffled batch has
-its cuts in as many files. HDF5 ignores the table, and cuts it off when a file is opened for writing. It is only
-ever a shortcut: what it does not have, or what does not match its digest, is left to HDF5.
+its cuts in as many files. HDF5 ignores the table, and cuts it off when a file is opened for writing. The table is
+only a shortcut. HDF5 reads any array that the table lacks, or whose bytes do not match their digest.
 """
 
+import math
 import os
 import struct
 from collections.abc import Sequence
@@ -13,11 +14,12 @@ from io import FileIO
 import numpy as np
 from xxhash import xxh3_64_digest, xxh3_64_intdigest
 
-# A chunk's tag, its place in the file, its rows when full, its data type, and the digest of these and its values.
+# A slot holds a chunk's tag, its place in the file, its rows when full and its data type. A digest of these and of
+# the chunk's values follows.
 _HEAD = struct.Struct("<8sQI4s")
 _SLOT = _HEAD.size + 8
 _REACH = 32  # A chunk lies in one of this many slots from the one that its tag names.
-_FOOTER = struct.Struct("<Q8s")  # The number of slots that a tag can name, and the mark.
+_FOOTER = struct.Struct("<Q8s")  # It holds the number of slots that a tag can name, and then the mark.
 _MARK = b"LXTABLE1"
 _TYPES = {name.encode().ljust(4, b"\0"): np.dtype(name) for name in ("<f2", "<f4", "<i2", "<i4", "<i8", "|u1")}
 
@@ -45,7 +47,7 @@ class ChunkIndex:
 
 
 def read(path: str, key: str, shape: Sequence[int], rows: slice) -> np.ndarray | None:
-    """Consecutive ``rows`` of the array ``key``, if the file's table vouches for them under that ``shape``."""
+    """Read consecutive ``rows`` of the array ``key``, if the file's table vouches for them under that ``shape``."""
     with FileIO(path) as file:
         end = os.fstat(file.fileno()).st_size - _FOOTER.size
         if end < 0:
@@ -53,14 +55,17 @@ def read(path: str, key: str, shape: Sequence[int], rows: slice) -> np.ndarray |
         file.seek(end)
         size, mark = _FOOTER.unpack(file.read(_FOOTER.size))
         table = end - (size + _REACH) * _SLOT
-        if mark != _MARK or table < 0 or not size or not (entry := _find(file, table, size, _tag(key, shape, 0))):
+        if mark != _MARK or table < 0 or size == 0:
+            return None
+        if not (entry := _find(file, table, size, _tag(key, shape, 0))):
             return None
         _, _, step, dtype = _HEAD.unpack_from(entry)
         start, stop, _ = rows.indices(shape[0])
         if not step or start >= stop or dtype not in _TYPES:
             return None
         first = start // step * step
-        values = np.empty((min(-(-stop // step) * step, shape[0]) - first, *shape[1:]), _TYPES[dtype])
+        last = min(math.ceil(stop / step) * step, shape[0])  # Only whole chunks can be checked.
+        values = np.empty((last - first, *shape[1:]), _TYPES[dtype])
         for at in range(first, stop, step):
             chunk = _find(file, table, size, _tag(key, shape, at // step)) if at else entry
             if not chunk or _HEAD.unpack_from(chunk)[2:] != (step, dtype):
@@ -71,13 +76,15 @@ def read(path: str, key: str, shape: Sequence[int], rows: slice) -> np.ndarray |
 
 
 def _find(file: FileIO, table: int, size: int, tag: bytes) -> bytes:
+    """The slot that has ``tag``, or nothing."""
     file.seek(table + _home(tag, size) * _SLOT)
     slots = file.read(_REACH * _SLOT)
     at = slots.find(tag)
-    return b"" if at % _SLOT else slots[at : at + _SLOT]
+    return slots[at : at + _SLOT] if at >= 0 and at % _SLOT == 0 else b""
 
 
 def _fill(values: np.ndarray, file: FileIO, entry: bytes, limit: int) -> bool:
+    """Read a chunk into ``values``, and tell whether it is whole and matches its digest."""
     file.seek(min(_HEAD.unpack_from(entry)[1], limit))
     return file.readinto(values.data) == values.nbytes and entry[_HEAD.size :] == _digest(entry[: _HEAD.size], values)
 

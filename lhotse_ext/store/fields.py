@@ -112,7 +112,7 @@ def load_field(cut: Cut, name: str, pad_value: float | None = None) -> np.ndarra
 
 
 def load_field_through_hdf5(cut: Cut, name: str) -> np.ndarray:
-    """:func:`load_field`, more slowly. It also meets the damage to HDF5's own structures that would stop Lhotse."""
+    """Read a field as Lhotse would. This is slower than :func:`load_field`, but notices damage to HDF5's structures."""
     return _load(cut, name, None, read_through_hdf5)
 
 
@@ -132,7 +132,7 @@ def _load(cut: Cut, name: str, pad_value: float | None, read: _Reader) -> np.nda
             "`lhotse-ext relocate NEW_FOLDER`; otherwise run the extraction again to restore the file."
         ) from error
     except (OSError, KeyError, RuntimeError) as error:
-        if getattr(error, "errno", None):  # From the system, such as too many open files: the shard is sound.
+        if getattr(error, "errno", None):  # The system has failed, as with too many open files, not the shard.
             raise
         raise DamagedShardError(
             f"Field {name!r} of cut {cut.id!r} is damaged ({error}). "
@@ -211,7 +211,8 @@ def _check_fresh(cut: DataCut, name: str, manifest: Array | TemporalArray) -> No
         raise _stale(cut, name, "had its speed, volume or sound changed")
     if now["channels"] != then["channels"]:
         raise _stale(cut, name, f"went from {then['channels']} channels to {now['channels']}")
-    # A new file has a time axis of its own. Shar cuts the arrays that it stores to fit; nothing else does.
+    # A cut that was saved as a new file counts time from its own start, so only a whole array still fits it.
+    # Shar is the exception, because it trims the arrays that it stores.
     if isinstance(manifest, TemporalArray) and manifest.array.storage_type == _STORAGE_TYPE:
         is_whole = abs(cut.start - manifest.start) + abs(cut.duration - manifest.duration) < _SLACK
         if not is_whole and abs(now["recording_duration"] - then["recording_duration"]) > _SLACK:

@@ -44,9 +44,7 @@ def cut_manifests(folder: Path) -> dict[str, Path]:
         name = MANIFEST_NAME.fullmatch(path.name)
         if not name or name["kind"] != "cuts" or path.name.startswith(".") or not path.is_file():
             continue
-        # A file with a name that we write counts even if it is empty or damaged, so that it is reported.
-        has_our_name = not name["corpus"] and path.name.endswith((".jsonl.gz", ".jsonl"))
-        if not has_our_name and manifest_kind(path) != "cuts":
+        if not _holds_cuts(path):
             continue
         part = "" if name["part"] in (None, "all") else name["part"]
         if part in found:
@@ -87,12 +85,16 @@ def all_manifests(folder: Path) -> list[Path]:
         children[:] = sorted(set(children) - {"shards", "mixes", _COPIES})
         if not is_shar(names):
             paths = [Path(parent, name) for name in sorted(names) if name.endswith((".jsonl", ".jsonl.gz"))]
-            found += [path for path in paths if _is_our_name(path.name) or manifest_kind(path) == "cuts"]
+            found += [path for path in paths if _holds_cuts(path)]
     return found
 
 
-def _is_our_name(name: str) -> bool:
-    return name == "cuts.jsonl.gz" or (name.startswith("cuts_") and name.endswith(".jsonl.gz"))
+def _holds_cuts(path: Path) -> bool:
+    """A file with a name that we write counts even if it is empty or damaged, so that it is reported."""
+    name = MANIFEST_NAME.fullmatch(path.name)
+    if name and name["kind"] == "cuts" and not name["corpus"] and path.name.endswith((".jsonl.gz", ".jsonl")):
+        return True
+    return manifest_kind(path) == "cuts"
 
 
 def keep_copy(path: Path) -> Path | None:

@@ -1,4 +1,4 @@
-"""Recognising Lhotse's own files, and opening those that hold cuts already."""
+"""Recognising Lhotse's own files, and opening those that hold cuts."""
 
 import gzip
 import json
@@ -20,7 +20,7 @@ SHARD = re.compile(r"([^.]+)\.\d+\.(jsonl|jsonl\.gz|tar)")
 
 #: What Lhotse raises for an object that is not the manifest it expects.
 MALFORMED = (AssertionError, AttributeError, LookupError, TypeError, ValueError)
-#: Those, and what a file that is damaged or cut short raises.
+#: The same, together with what a damaged or truncated file raises.
 UNREADABLE = (*MALFORMED, OSError, EOFError, zlib.error, tarfile.TarError)
 
 

@@ -16,11 +16,11 @@ def remove_unused(folder: Path) -> tuple[int, int]:
     # Listed first, so that what another command commits meanwhile is spared.
     unused = {path.parts[-3:]: path for pattern in ("shards/*/*.h5", "mixes/*/*.wav") for path in folder.glob(pattern)}
     for manifest in all_manifests(folder):
-        previous = set()
+        previous: set[str] = set()
         for row in manifest_rows(manifest):
             paths = {path for _, _, path in files_in(row)}
-            for path in paths - previous:  # Neighbouring cuts mostly share their shards.
-                unused.pop(PurePath(path).parts[-3:], None)
+            for name in paths - previous:  # Neighbouring cuts mostly share their shards.
+                unused.pop(PurePath(name).parts[-3:], None)
             previous = paths
     size = 0
     for path in unused.values():

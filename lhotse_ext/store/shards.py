@@ -64,7 +64,7 @@ class ShardWriter:
             return
         content, shapes = self._file.close(), self._shapes
         self._begin()
-        # Never a name that was used before: readers may hold a deleted shard open under its path.
+        # A name is never used twice, because readers may hold a deleted shard open under its path.
         path = self._folder / f"{unique_name()}.h5"
         with replacing(path) as scratch:
             scratch.write_bytes(content)
