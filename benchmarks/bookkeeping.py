@@ -95,19 +95,21 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--cuts", type=int, nargs="+", default=[200_000, 2_000_000], help="the corpus sizes")
     parser.add_argument("--release", type=Path, help=f"a checkout of {RELEASE}; by default git makes one")
+    parser.add_argument("--alone", action="store_true", help=f"do not run {RELEASE} at the first size")
     options = parser.parse_args()
     columns = {}
     for count in options.cuts:
         with tempfile.TemporaryDirectory() as name:
             scratch = Path(name).resolve()
             manifest, folder = make_job(scratch, count)
-            if count == options.cuts[0]:
+            beside_release = count == options.cuts[0] and not options.alone
+            if beside_release:
                 release = release_checkout(options.release, scratch)
                 columns[f"{RELEASE}, {count:,} cuts"] = measure(release, manifest, folder, count)
                 theirs = (folder / "cuts.jsonl.gz").rename(scratch / "theirs.jsonl.gz")
                 shutil.rmtree(folder / "ranks")
             columns[f"{count:,} cuts"] = measure(ROOT, manifest, folder, count)
-            if count == options.cuts[0]:
+            if beside_release:
                 pairs = zip_longest(manifest_rows(theirs), manifest_rows(folder / "cuts.jsonl.gz"))
                 if any(old != new for old, new in pairs):
                     raise SystemExit("The two releases wrote different cuts.")
