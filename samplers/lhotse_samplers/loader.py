@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import warnings
 from collections import deque
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -11,6 +12,8 @@ from lhotse.dataset.sampling.base import CutSampler
 from torch.utils.data import DataLoader, IterableDataset
 
 from lhotse_samplers.base import PlannedSampler
+from lhotse_samplers.frameworks import find_caller
+from lhotse_samplers.position import Position
 from lhotse_samplers.reader import Batch
 
 
@@ -28,7 +31,10 @@ class ResumableDataLoader(DataLoader):
 
     def __init__(self, dataset: Any, sampler: CutSampler, **options: Any) -> None:
         if not isinstance(sampler, CutSampler):
-            raise TypeError(f"sampler must be a Lhotse CutSampler, got {type(sampler).__name__}.")
+            message = f"sampler must be a Lhotse CutSampler, got {type(sampler).__name__}."
+            if caller := find_caller():
+                message += f" It was {caller.package} that replaced the sampler. {caller.remedy}"
+            raise TypeError(message)
         if isinstance(dataset, IterableDataset):
             raise TypeError("ResumableDataLoader needs a dataset that is indexed by cuts, not an IterableDataset.")
         if options.pop("batch_size", None) is not None:
@@ -37,28 +43,61 @@ class ResumableDataLoader(DataLoader):
             raise ValueError("Batches that arrive out of order cannot be resumed: leave in_order out.")
         self._feed = _PlannedFeed(sampler) if isinstance(sampler, PlannedSampler) else _SnapshotFeed(sampler)
         super().__init__(dataset, batch_size=None, sampler=sampler, **options)
+        self._dataset_epoch = getattr(dataset, "epoch", None)
+
+    def set_epoch(self, epoch: int) -> None:
+        """Choose the epoch of the sampler, and of the dataset if that has a ``set_epoch`` too."""
+        self._feed.sampler.set_epoch(epoch)
+        if hasattr(self.dataset, "set_epoch"):
+            self.dataset.set_epoch(epoch)
+            if epoch != self._dataset_epoch:
+                self._iterator = None  # Persistent workers hold copies of the dataset, so new ones must start.
+            self._dataset_epoch = epoch
 
     def state_dict(self) -> dict[str, Any]:
         """The sampler's state after the last batch that the loop received."""
         return self._feed.state_dict()
 
-    def load_state_dict(self, state_dict: Mapping[str, Any], *, keep_limits: bool = False) -> None:
+    def load_state_dict(
+        self, state_dict: Mapping[str, Any], *, keep_limits: bool = False, keep_weights: bool = False
+    ) -> None:
         """Continue from a loader's or a sampler's state, with any number of workers.
 
-        :param keep_limits: see :meth:`SingleCutSampler.load_state_dict`.
+        ``keep_limits`` and ``keep_weights`` are as in :meth:`SingleCutSampler.load_state_dict`.
         """
-        self._feed.load_state_dict(state_dict, keep_limits)
+        if caller := find_caller():
+            warnings.warn(
+                f"{caller.package} counts the epoch's batches for itself, and may skip or repeat some after this "
+                f"resume. {caller.remedy}",
+                stacklevel=2,
+            )
+        self._feed.load_state_dict(state_dict, keep_limits, keep_weights)
 
     def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
         self._feed.start()
         return _CountingIterator(super().__iter__(), self._feed)
 
     def __len__(self) -> int:
-        return len(self._feed.sampler)
+        return self._feed.length()
+
+    @property
+    def batch_sampler(self) -> None:
+        """There is none. Accelerate asks for it in order to build a loader of its own, which would lack our sampler."""
+        caller = find_caller()
+        if caller is not None and caller.package == "accelerate":
+            raise TypeError(
+                "Accelerate cannot prepare a ResumableDataLoader or skip its batches. Give the loader to "
+                "lhotse_samplers.trainers.accelerate.prepare_loader or, under transformers' Trainer, to "
+                "lhotse_samplers.trainers.huggingface.ResumableTrainer."
+            )
+
+    @batch_sampler.setter
+    def batch_sampler(self, value: None) -> None:
+        """``DataLoader.__init__`` sets it to None."""
 
     @property
     def _index_sampler(self) -> Any:
-        return self._feed  # what torch draws from, in place of the sampler
+        return self._feed  # Torch draws from this, in place of the sampler.
 
 
 class _PlannedFeed:
@@ -68,8 +107,24 @@ class _PlannedFeed:
         self.sampler = sampler
         #: One receipt for each batch that is drawn but not consumed.
         self.pending: deque[Any] = deque()
+        #: Where the latest loop left the sampler.
+        self._expected = Position()
+        self._first_length: int | None = None
+
+    def length(self) -> int:
+        length = len(self.sampler)
+        if self._first_length is None:
+            self._first_length = length
+        return length
 
     def start(self) -> None:
+        if self._first_length and self._expected.steps == self._first_length and not self._expected.finished:
+            warnings.warn(
+                f"Epoch {self._expected.epoch} was left unfinished after {self._first_length} batches, which was "
+                "another epoch's len(loader), so it lost cuts. Give the sampler constant_length=True, or use an "
+                "adapter of lhotse_samplers.trainers.",
+                stacklevel=3,
+            )
         iter(self.sampler)
         self.pending = deque()
         self._expected = self.sampler._position
@@ -93,8 +148,8 @@ class _PlannedFeed:
     def state_dict(self) -> dict[str, Any]:
         return self.sampler.state_dict()
 
-    def load_state_dict(self, state: Mapping[str, Any], keep_limits: bool) -> None:
-        self.sampler.load_state_dict(state, keep_limits=keep_limits)
+    def load_state_dict(self, state: Mapping[str, Any], keep_limits: bool, keep_weights: bool) -> None:
+        self.sampler.load_state_dict(state, keep_limits=keep_limits, keep_weights=keep_weights)
 
 
 class _SnapshotFeed:
@@ -105,6 +160,9 @@ class _SnapshotFeed:
         self.pending: deque[Any] = deque()
         self._consumed: dict[str, Any] | None = None
         self._epoch = sampler.epoch
+
+    def length(self) -> int:
+        return len(self.sampler)
 
     def start(self) -> None:
         self._batches = iter(self.sampler)
@@ -130,10 +188,11 @@ class _SnapshotFeed:
             return copy.deepcopy(self._consumed)
         return self.sampler.state_dict()
 
-    def load_state_dict(self, state: Mapping[str, Any], keep_limits: bool) -> None:
-        if keep_limits:
-            raise ValueError(f"keep_limits needs a sampler of lhotse_samplers, not a {type(self.sampler).__name__}.")
-        self.sampler.load_state_dict(copy.deepcopy(state))  # Lhotse's samplers empty their argument
+    def load_state_dict(self, state: Mapping[str, Any], keep_limits: bool, keep_weights: bool) -> None:
+        if keep_limits or keep_weights:
+            option = "keep_limits" if keep_limits else "keep_weights"
+            raise ValueError(f"{option} needs a sampler of lhotse_samplers, not a {type(self.sampler).__name__}.")
+        self.sampler.load_state_dict(copy.deepcopy(state))  # Lhotse's samplers empty their argument.
         self._consumed = None
 
 
@@ -159,7 +218,7 @@ class _CountingIterator(Iterator[Any]):
             self._feed.finish()
             raise
         except Exception:
-            if self._pending:  # the dataset failed: a state saved now has that batch still to come
+            if self._pending:  # The dataset failed. In a state that is saved now, that batch is still to come.
                 self._pending.popleft()
             raise
         self._feed.consume(self._pending.popleft())
