@@ -1,0 +1,225 @@
+"""Checkpoints taken at awkward moments, and what happens without an adapter."""
+
+import warnings
+
+import lightning as pl
+import pytest
+import torch
+from accelerate import Accelerator
+from accelerate.data_loader import prepare_data_loader
+from accelerate.state import AcceleratorState, GradientState
+from lhotse.dataset import IterableDatasetWrapper, SimpleCutSampler
+from lightning.fabric.utilities.distributed import DistributedSamplerWrapper
+from torch.utils.data import DataLoader
+from transformers import Trainer, TrainerCallback, TrainingArguments
+
+from lhotse_samplers import Mixture, ResumableDataLoader, SingleCutSampler
+from lhotse_samplers.trainers.accelerate import prepare_loader
+from lhotse_samplers.trainers.huggingface import ResumableTrainer
+from lhotse_samplers.trainers.lightning import ResumableDataModule
+from tests.samplers.kit import IdDataset, flat, random_cuts
+from tests.trainers.runs import CUTS, Tokens, new_model, new_sampler
+
+
+@pytest.fixture(autouse=True)
+def forget_the_accelerator():
+    yield
+    AcceleratorState._reset_state(reset_partial_state=True)
+    GradientState._reset_state()
+
+
+def new_loader(**options):
+    return ResumableDataLoader(Tokens(), sampler=new_sampler("cuts", **options))
+
+
+class Module(pl.LightningModule):
+    def __init__(self):
+        super().__init__()
+        self.model, self.seen = new_model("plain"), []
+
+    def training_step(self, batch, batch_idx):
+        self.seen.append((self.global_step, self.current_epoch, batch_idx, batch["numbers"].tolist()))
+        return self.model(**batch)["loss"]
+
+    def validation_step(self, batch, batch_idx):
+        pass
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), lr=0.1)
+
+
+def fit(data, checkpoint=None, **options):
+    quiet = dict.fromkeys(["logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"], False)
+    module = Module()
+    pl.Trainer(accelerator="cpu", **quiet, **{"max_epochs": 2, **options}).fit(module, data, ckpt_path=checkpoint)
+    return module.seen
+
+
+def new_trainer(folder, trainer_type=ResumableTrainer, settings=None, **options):
+    args = TrainingArguments(str(folder), use_cpu=True, disable_tqdm=True, **settings or {})
+    return trainer_type(model=new_model("plain"), args=args, **options)
+
+
+@pytest.mark.parametrize("options", [{}, {"max_steps": 9, "check_val_every_n_epoch": 2}, {"val_check_interval": 4}])
+def test_lightning_resumes_from_a_checkpoint_of_any_hook(tmp_path, options):
+    class SaveEverywhere(pl.Callback):
+        def save(self, trainer, *arguments):
+            if not trainer.sanity_checking and trainer.global_step < 7:
+                trainer.save_checkpoint(tmp_path / f"{len(list(tmp_path.iterdir()))}-{trainer.global_step}.ckpt")
+
+        on_train_epoch_start = on_validation_end = on_train_epoch_end = save
+
+        def on_train_batch_end(self, trainer, module, outputs, batch, batch_idx):
+            if batch_idx in (3, 5) or trainer.is_last_batch:  # The first is between the batches of a step.
+                self.save(trainer)
+
+    def data():
+        return ResumableDataModule(new_loader(world_size=2, rank=0), new_loader(shuffle=False))
+
+    options = {"accumulate_grad_batches": 3, "limit_val_batches": 1, **options}
+    whole = fit(data(), callbacks=[SaveEverywhere()], **options)
+    assert len(list(tmp_path.iterdir())) > 4
+    for checkpoint in tmp_path.iterdir():
+        step = int(checkpoint.stem.split("-")[1])
+        assert fit(data(), checkpoint, **options) == [batch for batch in whole if batch[0] >= step], checkpoint.name
+
+
+def test_accelerate_repeats_the_batches_whose_gradients_were_not_saved(tmp_path):
+    def start():
+        accelerator = Accelerator(cpu=True, gradient_accumulation_steps=3)
+        return accelerator, prepare_loader(accelerator, new_loader())
+
+    def epoch(accelerator, loader, save_at=None):
+        seen = []
+        for batch in loader:
+            with accelerator.accumulate():
+                seen.append((batch["numbers"].tolist(), accelerator.sync_gradients))
+            if len(seen) == save_at:
+                accelerator.save_state(tmp_path)
+        return seen
+
+    whole = epoch(*start(), save_at=5)
+    assert whole[-1][1], "the epoch's last batch takes a step"
+    accelerator, loader = start()
+    accelerator.load_state(tmp_path)
+    assert epoch(accelerator, loader) == whole[3:]
+    second = epoch(accelerator, loader, save_at=len(loader))
+    assert loader.sampler.epoch == 1 and second != whole and len(second) == len(whole)
+
+    accelerator, loader = start()
+    accelerator.load_state(tmp_path)
+    assert loader.sampler.epoch == 2
+    loader.set_epoch(1)  # As a script would that has saved the epoch's number itself.
+    assert epoch(accelerator, loader) == []
+
+
+def test_a_mixture_takes_new_weights_only_when_asked(tmp_path):
+    def start(weight, **options):
+        corpora = {"a": random_cuts(40, prefix="a"), "b": random_cuts(40, prefix="b")}
+        sampler = SingleCutSampler(Mixture(corpora, {"a": weight, "b": 1}, by="cuts"), max_cuts=4, shuffle=True)
+        accelerator = Accelerator(cpu=True)
+        return accelerator, prepare_loader(accelerator, ResumableDataLoader(IdDataset(), sampler), **options)
+
+    accelerator, loader = start(1)
+    list(loader)
+    accelerator.save_state(tmp_path)
+    for keep_weights, expected in ((False, 40), (True, 60)):
+        accelerator, loader = start(3, keep_weights=keep_weights)
+        accelerator.load_state(tmp_path)
+        assert sum(cut_id.startswith("a") for cut_id in flat(list(loader))) == expected
+
+
+def test_trainer_passes_over_a_checkpoint_that_a_kill_interrupted(tmp_path):
+    settings = {"max_steps": 4, "save_steps": 2}
+    whole = new_trainer(tmp_path, settings=settings, train_loader=new_loader())
+    whole.train()
+    (tmp_path / "checkpoint-4/trainer_state.json").write_text('{"global_')
+    (tmp_path / "checkpoint-6").mkdir()
+    for _ in range(2):  # The second time there is nothing left to do.
+        resumed = new_trainer(tmp_path, settings=settings, train_loader=new_loader())
+        assert resumed.train(resume_from_checkpoint=True).global_step == 4
+        torch.testing.assert_close(resumed.model.state_dict(), whole.model.state_dict(), rtol=0, atol=0)
+
+    (tmp_path / "checkpoint-4/sampler_state.json").unlink()
+    with pytest.raises(ValueError, match=r"Cannot resume the data.*ignore_data_skip"):
+        resumed.train(resume_from_checkpoint=True)
+
+
+def test_trainer_saves_no_batch_that_it_has_not_learned_from(tmp_path):
+    class StopInsideAStep(TrainerCallback):
+        def on_substep_end(self, args, state, control, **others):
+            control.should_training_stop = state.global_step == 2
+
+    settings = {"num_train_epochs": 1, "gradient_accumulation_steps": 2, "save_strategy": "epoch"}
+    whole = new_trainer(tmp_path / "whole", settings=settings, train_loader=new_loader())
+    whole.train()
+    new_trainer(tmp_path, settings=settings, train_loader=new_loader(), callbacks=[StopInsideAStep]).train()
+    resumed = new_trainer(tmp_path, settings=settings, train_loader=new_loader())
+    resumed.train(resume_from_checkpoint=True)
+    torch.testing.assert_close(resumed.model.state_dict(), whole.model.state_dict(), rtol=0, atol=0)
+
+
+def test_a_sampler_keeps_a_rank_that_it_was_given():
+    loader = prepare_loader(Accelerator(cpu=True), new_loader(world_size=2, rank=1))
+    assert (loader.sampler.rank, loader.sampler.world_size) == (1, 2)
+    assert len(flat([batch["numbers"].tolist() for batch in loader])) < CUTS
+
+
+def test_other_loaders_are_refused():
+    with pytest.raises(TypeError, match="Expected a ResumableDataLoader"):
+        ResumableDataModule(DataLoader(Tokens(), sampler=new_sampler("cuts"), batch_size=None))
+    with pytest.raises(TypeError, match="not a SimpleCutSampler"):
+        ResumableDataModule(ResumableDataLoader(Tokens(), SimpleCutSampler(random_cuts(3), max_cuts=1)))
+
+
+def test_processes_that_the_framework_has_not_joined_are_pointed_out(monkeypatch):
+    accelerator = Accelerator(cpu=True)
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    monkeypatch.setenv("RANK", "1")
+    with pytest.warns(UserWarning, match="2 processes were started"):
+        prepare_loader(accelerator, new_loader())
+
+
+# Without an adapter
+
+
+def test_sharding_a_second_time_is_refused():
+    sampler = new_sampler("cuts", world_size=2, rank=0)
+    with pytest.raises(ValueError, match=r"lose most cuts.*ResumableDataModule"):
+        DistributedSamplerWrapper(sampler, num_replicas=2, rank=0)
+    wrapped = IterableDatasetWrapper(Tokens(), sampler)
+    for loader in (DataLoader(Tokens(), batch_sampler=sampler), DataLoader(wrapped, batch_size=1)):
+        with pytest.raises(ValueError, match=r"lose most cuts.*prepare_loader"):
+            next(iter(prepare_data_loader(loader, num_processes=2, process_index=0)))
+    with pytest.raises(TypeError, match="prepare_loader"):
+        Accelerator(cpu=True).prepare(new_loader())
+
+
+def test_lightning_is_warned_that_it_would_cut_epochs_short():
+    with pytest.warns(UserWarning, match=r"lose cuts.*ResumableDataModule"):
+        fit(new_loader(), max_epochs=1)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", ".*lhotse_samplers")
+        for data in (new_loader(constant_length=True), ResumableDataModule(new_loader())):
+            assert len(flat([numbers for *_, numbers in fit(data)])) == 2 * CUTS
+
+
+def test_a_plain_trainer_is_right_or_loud(tmp_path):
+    class Plain(Trainer):
+        def get_train_dataloader(self):
+            return self.loader
+
+        def training_step(self, model, inputs, num_items_in_batch=None):
+            self.seen += inputs["numbers"].tolist()
+            return super().training_step(model, inputs, num_items_in_batch)
+
+    trainer = new_trainer(tmp_path, Plain, {"num_train_epochs": 2, "save_steps": 3})
+    trainer.loader, trainer.seen = new_loader(constant_length=True), []
+    trainer.train()
+    first, second = trainer.seen[:CUTS], trainer.seen[CUTS:]
+    assert first != second and sorted(first) == sorted(second) == list(range(CUTS))
+    with pytest.raises(TypeError, match="ResumableTrainer"):
+        trainer.train(resume_from_checkpoint=str(tmp_path / "checkpoint-3"))
+    trainer.loader = new_loader()
+    with pytest.warns(UserWarning, match=r"lose cuts.*ResumableTrainer"):
+        trainer.train()
