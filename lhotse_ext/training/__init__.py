@@ -13,7 +13,7 @@ A recipe's ``train.py`` is::
     @script(Config)
     def main(config):
         torch.manual_seed(config.seed)
-        cuts = read_cuts(config.data_dir / "cuts.jsonl.gz")
+        cuts, _ = read_splits(config.data_dir, "train")
         sampler = SingleCutSampler(cuts, max_duration=config.max_duration, shuffle=True, seed=config.seed)
         train(TokenModel(vocab_size), loss, dataset, sampler, config)
 
@@ -22,18 +22,34 @@ A recipe's ``train.py`` is::
 """
 
 from lhotse_ext.training.config import TrainingConfig
+from lhotse_ext.training.data import (
+    all_cuts,
+    prepare_parts,
+    prepare_splits,
+    read_cuts,
+    read_pair_splits,
+    read_splits,
+    write_cuts,
+    write_parts,
+)
 from lhotse_ext.training.loop import train
 from lhotse_ext.training.models import SmallTransformer, TokenModel
-from lhotse_ext.training.scripts import prepare_parts, read_cuts, read_splits, script, write_cuts
+from lhotse_ext.training.screening import checked_loaders
+from lhotse_ext.training.scripts import script
 
 __all__ = [
     "SmallTransformer",
     "TokenModel",
     "TrainingConfig",
+    "all_cuts",
+    "checked_loaders",
     "prepare_parts",
+    "prepare_splits",
     "read_cuts",
+    "read_pair_splits",
     "read_splits",
     "script",
     "train",
     "write_cuts",
+    "write_parts",
 ]

@@ -1,6 +1,8 @@
 """A run's folder: ``checkpoint.pt``, which is replaced whole or not at all, and ``log.jsonl``."""
 
 import json
+import zipfile
+import zlib
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -8,7 +10,7 @@ from typing import Any
 import torch
 
 from lhotse_ext.errors import ConfigError, DataError
-from lhotse_ext.files import cannot_write, replacing
+from lhotse_ext.files import cannot_write, remove_leftovers, replacing
 from lhotse_ext.models.sources import read_torch_file
 from lhotse_samplers import ResumableDataLoader
 
@@ -32,15 +34,15 @@ class RunFolder:
         self.checkpoint, self._log = folder / "checkpoint.pt", folder / "log.jsonl"
         self._model, self._optimizer, self._loader, self._writes = model, optimizer, loader, writes
 
-    def restore(self) -> tuple[int, int]:
+    def restore(self, *, keep_weights: bool) -> tuple[int, int]:
         """Load the checkpoint, if there is one.
 
+        :param keep_weights: keep a mixture's present weights, and not the saved ones.
         :return: the steps taken and the cuts dropped so far.
         """
-        steps, dropped = self._load() if self.checkpoint.exists() else (0, 0)
+        steps, dropped = self._load(keep_weights) if self.checkpoint.exists() else (0, 0)
         if self._writes:
-            for scratch in self._log.parent.glob(".*.partial"):  # Left by a run that was killed while saving.
-                scratch.unlink()
+            remove_leftovers(self.checkpoint.parent)
             if self._log.exists():  # The steps after the checkpoint will be taken, and logged, again.
                 with self._log.open("rb+") as log:
                     log.truncate(sum(map(len, islice(log, steps))))
@@ -68,16 +70,18 @@ class RunFolder:
         except (OSError, RuntimeError) as error:  # The second is how torch reports a full disk.
             raise cannot_write(self.checkpoint, error, "An earlier checkpoint is intact.") from error
 
-    def _load(self) -> tuple[int, int]:
-        state = read_torch_file(self.checkpoint)
+    def _load(self, keep_weights: bool) -> tuple[int, int]:
         remedy = "Choose another output_dir, or remove the file to start afresh."
+        if damage := _find_damage(self.checkpoint):
+            raise ConfigError(f"{self.checkpoint} is damaged ({damage}). Restore it from a copy if you can. {remedy}")
+        state = read_torch_file(self.checkpoint)
         if state.get("format") != FORMAT:
             raise ConfigError(
                 f"{self.checkpoint} has format {state.get('format')!r}, and this release reads {FORMAT}. {remedy}"
             )
         try:
             # The limits are the caller's, so that a run that ran out of memory can go on with smaller batches.
-            self._loader.load_state_dict(state["sampler"], keep_limits=True)
+            self._loader.load_state_dict(state["sampler"], keep_limits=True, keep_weights=keep_weights)
         except ValueError as error:
             raise DataError(f"Cannot resume from {self.checkpoint}. {error} {remedy}") from error
         settings = [{**group} for group in self._optimizer.param_groups]
@@ -90,3 +94,13 @@ class RunFolder:
         for group, current in zip(self._optimizer.param_groups, settings, strict=True):
             group.update(current)
         return state["step"], state["dropped"]
+
+
+def _find_damage(path: Path) -> str | None:
+    """Test a file of ``torch.save``. It is a zip archive with checksums, which ``torch.load`` does not look at."""
+    try:
+        with zipfile.ZipFile(path) as archive:
+            member = archive.testzip()
+    except (zipfile.BadZipFile, zlib.error, OSError, EOFError, ValueError, NotImplementedError) as error:
+        return str(error) or type(error).__name__
+    return None if member is None else f"its part {member} fails its checksum"

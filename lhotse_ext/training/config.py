@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Literal
 
 from lhotse_ext.errors import ConfigError
+from lhotse_ext.files import user_path
 
 _LEAST = {
     "epochs": 1,
@@ -18,6 +19,7 @@ _LEAST = {
     "log_every": 1,
     "num_workers": 0,
     "seed": 0,
+    "gradient_accumulation_steps": 1,
 }
 
 
@@ -38,7 +40,10 @@ class TrainingConfig:
         names them and stops, and ``"skip"`` names them and trains on the rest. ``"unchecked"``, for endless
         streams, leaves them to be dropped from their batches.
     :param num_workers: loader processes for each rank.
-    :param device: ``"auto"``, ``"cpu"`` or ``"cuda"``. Under torchrun each rank takes its own GPU.
+    :param device: ``"auto"``, ``"cpu"`` or ``"cuda"``. Each of several ranks takes its own GPU.
+    :param precision: with ``"bfloat16"`` the forward pass runs under autocast. The weights stay in float32.
+    :param gradient_accumulation_steps: how many batches of each rank make one step.
+    :param keep_weights: on a resume, a mixture's present weights hold, and not those in the checkpoint.
     """
 
     output_dir: Path
@@ -54,14 +59,19 @@ class TrainingConfig:
     num_workers: int = 0
     device: str = "auto"
     seed: int = 0
+    precision: Literal["float32", "bfloat16"] = "float32"
+    gradient_accumulation_steps: int = 1
+    keep_weights: bool = False
 
     def __post_init__(self) -> None:
-        self.output_dir = Path(self.output_dir)
+        self.output_dir = user_path(self.output_dir)
         for name, least in _LEAST.items():
             if (value := getattr(self, name)) is not None and value < least:
                 raise ConfigError(f"{name} must be at least {least}, not {value}.")
         if self.bad_cuts not in ("stop", "skip", "unchecked"):
             raise ConfigError(f'bad_cuts must be "stop", "skip" or "unchecked", not {self.bad_cuts!r}.')
+        if self.precision not in ("float32", "bfloat16"):
+            raise ConfigError(f'precision must be "float32" or "bfloat16", not {self.precision!r}.')
 
     def learning_rate_at(self, step: int) -> float:
         """The rate for a step, counted from 1. Lengthening a run does not change it."""

@@ -34,17 +34,27 @@ class SmallTransformer(nn.Module):
                 module.dropout = 0.0  # On the CPU it would rule out fused attention, and cost length squared.
         self.norm = nn.LayerNorm(width)
 
-    def forward(self, inputs: torch.Tensor, lengths: torch.Tensor | None = None) -> torch.Tensor:
-        """``(batch, time, width)`` to the same. A causal model needs no ``lengths``: padding comes last."""
+    def forward(
+        self, inputs: torch.Tensor, lengths: torch.Tensor | None = None, positions: torch.Tensor | None = None
+    ) -> torch.Tensor:
+        """Transform ``(batch, time, width)`` into the same shape.
+
+        :param lengths: of the rows. A causal model needs none, because the padding comes last.
+        :param positions: ``(time,)``, for a causal model's packed row. They restart at 0 with each sequence, and
+            no sequence sees another.
+        """
         _, time, width = inputs.shape
         device = inputs.device
         rates = 10000 ** -(torch.arange(0, width, 2, device=device) / width)
-        angles = torch.arange(time, device=device)[:, None] * rates
+        times = torch.arange(time, device=device)
+        angles = (times if positions is None else positions)[:, None] * rates
         states = inputs + torch.cat([angles.sin(), angles.cos()], dim=1)
-        future = torch.ones(time, time, dtype=torch.bool, device=device).triu(1) if self.causal else None
+        hidden = times > times[:, None] if self.causal else None
+        if hidden is not None and positions is not None:
+            hidden |= times < (times - positions)[:, None]  # What lies before the start of the sequence.
         padding = None if self.causal or lengths is None else ~length_mask(lengths, time)
         for layer in self.layers:
-            states = layer(states, future, padding, is_causal=self.causal)
+            states = layer(states, hidden, padding, is_causal=self.causal and positions is None)
         return self.norm(states)
 
 
@@ -67,6 +77,7 @@ class TokenModel(nn.Module):
         labels: torch.Tensor,
         prefix: torch.Tensor | None = None,
         prefix_lens: torch.Tensor | None = None,
+        position_ids: torch.Tensor | None = None,
     ) -> tuple[torch.Tensor, torch.Tensor]:
         """The summed cross-entropy of ``labels``, and their number.
 
@@ -74,20 +85,39 @@ class TokenModel(nn.Module):
         :param labels: ``(batch, tokens)``, unshifted, as transformers takes them; -100 where nothing is to be
             learned. The first is predicted from the prefix, or without one not at all.
         :param prefix: ``(batch, frames, prefix_width)``, of which each row has ``prefix_lens``, by default all.
+        :param position_ids: ``(1, tokens)``, if the batch is one packed row. ``prefix`` then has a row for each of
+            its sequences.
         """
-        inputs = self.embedding(input_ids.clamp(min=0))
+        inputs, targets = (
+            _sequences(self.embedding(input_ids.clamp(min=0)), position_ids),
+            _sequences(labels, position_ids),
+        )
         if prefix is not None:
             prefix = self.projection(prefix)
             lengths = [prefix.shape[1]] * len(prefix) if prefix_lens is None else prefix_lens.tolist()
-            inputs = _after(prefix, lengths, inputs, 0)
-            labels = _after(labels.new_full(prefix.shape[:2], IGNORED), lengths, labels, IGNORED)
-        states, labels = self.transformer(inputs)[:, :-1], labels[:, 1:]
+            inputs = _after(prefix, lengths, inputs)
+            targets = _after(labels.new_full(prefix.shape[:2], IGNORED), lengths, targets)
+        if position_ids is None:
+            states = self.transformer(nn.utils.rnn.pad_sequence(inputs, batch_first=True))
+            labels = nn.utils.rnn.pad_sequence(targets, batch_first=True, padding_value=IGNORED)
+        else:
+            positions = torch.cat([torch.arange(len(each), device=labels.device) for each in inputs])
+            states = self.transformer(torch.cat(inputs)[None], positions=positions)
+            labels = torch.cat(targets).masked_fill(positions == 0, IGNORED)[None]
+        states, labels = states[:, :-1], labels[:, 1:]
         wanted = labels != IGNORED  # With a large vocabulary the head is most of the work.
         logits = self.head(states[wanted])
         return nn.functional.cross_entropy(logits, labels[wanted], reduction="sum"), wanted.sum()
 
 
-def _after(prefix: torch.Tensor, lengths: list[int], rows: torch.Tensor, padding: int) -> torch.Tensor:
+def _sequences(rows: torch.Tensor, position_ids: torch.Tensor | None) -> list[torch.Tensor]:
+    """The rows of a padded batch, or the sequences in a packed row."""
+    if position_ids is None:
+        return list(rows)
+    starts = (position_ids[0] == 0).nonzero()[1:, 0]
+    return list(rows[0].tensor_split(starts.tolist()))
+
+
+def _after(prefix: torch.Tensor, lengths: list[int], rows: list[torch.Tensor]) -> list[torch.Tensor]:
     """Each of ``rows`` straight after its own prefix, with no padding in between."""
-    joined = [torch.cat([first[:n], row]) for first, n, row in zip(prefix, lengths, rows, strict=True)]
-    return nn.utils.rnn.pad_sequence(joined, True, padding)
+    return [torch.cat([first[:length], row]) for first, length, row in zip(prefix, lengths, rows, strict=True)]

@@ -1,4 +1,5 @@
 import json
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -8,8 +9,12 @@ import torch
 from lhotse import CutSet
 
 from lhotse_ext import ConfigError, DataError
+from lhotse_ext.training import TrainingConfig
+from lhotse_samplers import Mixture
 from tests.training import toy
 from tests.training.toy import new_model, run, weights
+
+RELEASED = Path(__file__).parents[1] / "fixtures" / "checkpoint-1"
 
 
 def read_lines(path):
@@ -73,6 +78,55 @@ def test_a_checkpoint_of_other_data_or_another_model_is_refused_and_kept(cuts, t
     with pytest.raises(ConfigError, match="of another model"):
         run(cuts, tmp_path, new_model(width=32))
     assert torch.equal(weights(tmp_path), before)
+
+
+def test_a_released_checkpoint_goes_on_as_its_release_did(cuts, tmp_path):
+    cuts[4].supervisions[0].text = " "
+    folder = shutil.copytree(RELEASED, tmp_path / "run")
+    records = run(cuts, folder, new_model(dropout=False), bad_cuts="skip", warmup_steps=2)
+    expected = json.loads((RELEASED / "expected.json").read_text())
+    assert records == [pytest.approx(record, rel=1e-4) for record in expected]
+
+
+@pytest.mark.parametrize("place", [0, 0.2, 0.5, 0.8, 0.995])
+def test_a_checkpoint_with_zeroed_bytes_is_refused_and_kept(cuts, tmp_path, place):
+    content = bytearray((RELEASED / "checkpoint.pt").read_bytes())
+    start = int(len(content) * place)
+    content[start : start + 500] = bytes(500)
+    (tmp_path / "checkpoint.pt").write_bytes(content)
+    with pytest.raises(ConfigError, match=r"checkpoint\.pt is damaged"):
+        run(cuts, tmp_path)
+    assert (tmp_path / "checkpoint.pt").read_bytes() == content
+
+
+def test_accumulated_batches_count_as_one(cuts, tmp_path):
+    cuts[0].supervisions[0].text = "A text that is much longer than the next batch's"
+    options = {"shuffle": False, "epochs": 2}
+    large = run(cuts, tmp_path / "large", new_model(dropout=False), max_cuts=4, **options)
+    small = run(cuts, tmp_path, new_model(dropout=False), max_cuts=1, gradient_accumulation_steps=4, **options)
+    assert [record["cuts"] for record in small] == [4, 2, 4, 2]
+    assert small == [pytest.approx(record, rel=1e-4) for record in large]
+
+
+def test_bfloat16_rounds_the_forward_pass_but_not_the_weights(cuts, tmp_path):
+    exact = run(cuts, tmp_path / "exact", new_model(dropout=False), validate=True)
+    rounded = run(cuts, tmp_path, new_model(dropout=False), validate=True, precision="bfloat16")
+    assert rounded != exact and rounded == [pytest.approx(record, rel=0.02) for record in exact]
+    assert weights(tmp_path).dtype == torch.float32
+
+
+def test_a_url_is_refused_as_the_output():
+    with pytest.raises(ConfigError, match="s3://bucket/run is a URL"):
+        TrainingConfig(output_dir=Path("s3://bucket/run"))
+
+
+def test_an_unusable_cut_of_a_mixture_costs_no_other_corpus_its_cut_of_that_id(cuts, tmp_path):
+    flawed = CutSet.from_cuts(cut.drop_supervisions() if cut.id == "clip4" else cut for cut in cuts)
+    mixture = Mixture({"sound": cuts, "flawed": flawed}, by="cuts")
+    with pytest.raises(DataError, match=r"clip4: .*'flawed'"):
+        run(mixture, tmp_path)
+    records = run(mixture, tmp_path, epochs=1, bad_cuts="skip")
+    assert (sum(r["cuts"] for r in records), sum(r["dropped"] for r in records)) == (11, 0)
 
 
 def test_unusable_cuts_are_named_before_the_first_step(cuts, tmp_path):

@@ -40,9 +40,11 @@ def loss(model, batch):
     return model(**batch)
 
 
-def run(cuts, output_dir, model=None, *, max_cuts=2, shuffle=True, loss=loss, validate=False, **settings):
+def run(
+    cuts, output_dir, model=None, *, max_cuts=2, shuffle=True, drop_last=False, loss=loss, validate=False, **settings
+):
     model = model or new_model()
-    sampler = SingleCutSampler(cuts, max_cuts=max_cuts, shuffle=shuffle)
+    sampler = SingleCutSampler(cuts, max_cuts=max_cuts, shuffle=shuffle, drop_last=drop_last)
     config = TrainingConfig(output_dir=output_dir, **{"epochs": 3, "learning_rate": 0.01} | settings)
     validation = (Spelling(), SingleCutSampler(cuts, max_cuts=max_cuts)) if validate else None
     return train(model, loss, Spelling(), sampler, config, validation=validation)
@@ -51,6 +53,14 @@ def run(cuts, output_dir, model=None, *, max_cuts=2, shuffle=True, loss=loss, va
 def weights(output_dir):
     state = torch.load(output_dir / "checkpoint.pt")["model"]
     return torch.cat([tensor.flatten() for tensor in state.values()])
+
+
+def one_rank(job):
+    """Train on the cuts in the job's folder, as one of the ranks that were forked for it."""
+    folder = Path(job["folder"])
+    cuts = CutSet.from_file(folder / "cuts.jsonl")
+    model = new_model(dropout=job["dropout"])
+    run(cuts, folder / job["name"], model, **job["settings"])
 
 
 if __name__ == "__main__":

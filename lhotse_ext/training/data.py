@@ -1,0 +1,158 @@
+"""A recipe's data: preparing a corpus, choosing what to train and validate on, and reading and writing it."""
+
+import os
+import re
+from collections.abc import Collection, Iterable, Mapping
+from functools import partial, reduce
+from operator import add
+from pathlib import Path
+from typing import Any
+
+import click
+from lhotse import CutSet
+from lhotse.cut import Cut
+from lhotse.utils import fastcopy
+
+from lhotse_ext.corpora import CorpusOptions
+from lhotse_ext.corpora.preparing import write_corpus
+from lhotse_ext.corpora.reading import CorpusScan
+from lhotse_ext.errors import ConfigError, DataError, describe_rejections
+from lhotse_ext.files import user_path, write_jsonl, writing_in
+from lhotse_ext.store.folder import cut_manifests, manifest_path, refuse_other_manifests, rejections_path
+from lhotse_ext.store.mixtures import default_split, read_mixture
+from lhotse_ext.store.parts import SIDES, paired_parts, part_name, side_of, split_of
+from lhotse_samplers import Mixture
+
+_VALIDATION_WORD = re.compile(r"(?<![a-z])(dev|val|valid|validation)(?![a-z])")
+_PREPARE_FIRST = "Run prepare.py first, with the same data_dir."
+
+
+def prepare_parts(corpus: str | Path, folder: Path, *, options: CorpusOptions | None = None) -> dict[str, CutSet]:
+    """Do what :func:`lhotse_ext.prepare` does, and print what was written and left out. The cuts are read lazily."""
+    folder = user_path(folder)
+    scan = CorpusScan(corpus, options, folder)
+    written = write_corpus(scan, folder)
+    for summary in written.values():
+        click.echo(f"Wrote {summary.count:,} cuts to {summary.manifest}.")
+    if scan.rejected:
+        click.echo(describe_rejections(scan.rejected, rejections_path(folder)))
+    return {part: read_cuts(summary.manifest) for part, summary in written.items()}
+
+
+def prepare_splits(
+    corpus: str | Path, folder: Path, part: str | None, *, pairs: bool = False, options: CorpusOptions | None = None
+) -> dict[str, CutSet]:
+    """Like :func:`prepare_parts`, but give only the parts to train and to validate on, under fixed names.
+
+    Those are ``""`` and ``dev``; for pairs, ``source``, ``target``, ``dev_source`` and ``dev_target``.
+
+    :param part: as for :func:`read_splits`.
+    """
+    parts = prepare_parts(corpus, folder, options=options)
+    names = _pair_splits(parts, corpus) if pairs else list(parts)
+    train = _training_split(names, part, corpus)
+    chosen = {"": train, "dev": _validation_split(names, train)}
+    return {
+        part_name(new_name, side): parts[part_name(split, side)]
+        for new_name, split in chosen.items()
+        if split is not None
+        for side in (SIDES if pairs else [""])
+    }
+
+
+def read_splits(folder: Path, part: str | None, *, mixture: Path | None = None) -> tuple[Any, CutSet | None]:
+    """The cuts to train on, and those to validate on if there is a part such as ``dev`` or ``validation``.
+
+    :param part: the part to train on. By default ``train``, or the corpus's only one.
+    :param mixture: the YAML file of a ``Mixture``, which is then trained on in place of ``part``.
+    """
+    manifests = _manifests(folder, required=mixture is None)
+    train = "" if mixture else _training_split(manifests, part, folder)
+    dev = _validation_split(manifests, train)
+    cuts = read_mixture(mixture) if mixture else read_cuts(manifests[train])
+    return cuts, None if dev is None else read_cuts(manifests[dev])
+
+
+def read_pair_splits(folder: Path, *, mixture: Path | None = None) -> tuple[tuple, tuple | None]:
+    """Like :func:`read_splits`, for pairs. Each of the two is the positional arguments of a ``CutPairsSampler``."""
+    manifests = _manifests(folder, required=mixture is None)
+    names = _pair_splits(manifests, folder) if manifests else []
+
+    def read(split: str) -> tuple:
+        return tuple(read_cuts(manifests[part_name(split, side)]) for side in SIDES)
+
+    train = "" if mixture else _training_split(names, None, folder)
+    dev = _validation_split(names, train)
+    return (read_mixture(mixture),) if mixture else read(train), None if dev is None else read(dev)
+
+
+def all_cuts(cuts: CutSet | Mixture, side: int = 0) -> CutSet:
+    """Every cut of a mixture once, lazily, and each with its ``corpus``. A CutSet is given back as it is.
+
+    :param side: in a mixture of pairs, 0 for the sources and 1 for the targets.
+    """
+    if not isinstance(cuts, Mixture):
+        return cuts
+    corpora = []
+    for name, corpus in cuts.corpora.items():
+        chosen = corpus[side] if isinstance(corpus, tuple) else corpus
+        opened = chosen if isinstance(chosen, CutSet) else CutSet.from_file(os.fspath(chosen))
+        corpora.append(opened.map(partial(_with_corpus, name)))
+    return reduce(add, corpora)
+
+
+def read_cuts(path: Path) -> CutSet:
+    """The manifest that a recipe's ``prepare.py`` wrote, read lazily."""
+    if not path.is_file():
+        others = ", ".join(other.name for other in _manifests(path.parent, required=False).values())
+        remedy = f"The folder has {others}: choose a part." if others else _PREPARE_FIRST
+        raise ConfigError(f"{path} does not exist. {remedy}")
+    return CutSet.from_jsonl_lazy(path)
+
+
+def write_cuts(path: Path, cuts: Iterable[Cut]) -> None:
+    """Write a manifest whole or not at all. An interrupted ``CutSet.to_file`` leaves a valid but shorter one."""
+    path = user_path(path)
+    with writing_in(path.parent):
+        write_jsonl(path, (cut.to_dict() for cut in cuts))
+
+
+def write_parts(folder: Path, parts: Mapping[str, Iterable[Cut]]) -> None:
+    """Write each part's manifest where :func:`read_splits` and the commands will find it."""
+    refuse_other_manifests(folder, parts)
+    for part, cuts in parts.items():
+        write_cuts(manifest_path(folder, part), cuts)
+
+
+def _manifests(folder: Path, *, required: bool) -> dict[str, Path]:
+    manifests = cut_manifests(folder) if folder.is_dir() else {}
+    if required and not manifests:
+        raise ConfigError(f"There are no cuts in {folder}. {_PREPARE_FIRST}")
+    return manifests
+
+
+def _pair_splits(parts: Collection[str], where: object) -> list[str]:
+    splits = [split_of(source) for source, _ in paired_parts(parts)]
+    if not splits:
+        raise DataError(f"{where} has no pairs. It needs the columns question_audio and answer_audio, or answer_snac.")
+    return splits
+
+
+def _training_split(names: Collection[str], wanted: str | None, where: object) -> str:
+    chosen = wanted or default_split(list(names))
+    if chosen is None or chosen not in names:
+        raise ConfigError(f"Set part to one that {where} has: {', '.join(name or 'null' for name in names)}.")
+    return chosen
+
+
+def _validation_split(names: Collection[str], train: str) -> str | None:
+    """The part that goes with ``train``: ``en_validation`` for ``en_train``, and otherwise the first that fits."""
+    fitting = [name for name in names if _VALIDATION_WORD.search(name) and side_of(name) in ("", side_of(train))]
+    for name in fitting:
+        if _VALIDATION_WORD.sub("train", name) == (train or "train"):
+            return name
+    return fitting[0] if fitting else None
+
+
+def _with_corpus(name: str, cut: Cut) -> Cut:
+    return fastcopy(cut, custom={**(cut.custom or {}), "corpus": name})

@@ -1,0 +1,43 @@
+import pytest
+import torch
+
+from lhotse_ext import ConfigError
+from lhotse_ext.datasets.packing import pack_sequences, pad_sequences
+from lhotse_ext.training import TokenModel, read_splits, write_parts
+from tests.samplers.kit import make_cut
+
+
+@pytest.mark.parametrize(
+    ("parts", "wanted", "expected"),
+    [
+        ([""], None, ("", None)),
+        (["", "dev"], None, ("", "dev")),
+        (["test", "train", "validation"], None, ("train", "validation")),
+        (["train", "validated"], None, ("train", None)),
+        (["dev-clean", "dev-other", "test-clean", "train-clean-100"], None, ("train-clean-100", "dev-clean")),
+        (["de_train", "de_validation", "en_train", "en_validation"], "en_train", ("en_train", "en_validation")),
+        (["dev_source", "dev_target", "train_source", "train_target"], "train_target", ("train_target", "dev_target")),
+    ],
+)
+def test_the_parts_to_train_and_validate_on(tmp_path, parts, wanted, expected):
+    write_parts(tmp_path, {part: [make_cut(f"of {part}", 1)] for part in parts})
+    found = [cuts and next(iter(cuts)).id.removeprefix("of ") for cuts in read_splits(tmp_path, wanted)]
+    assert tuple(found) == expected
+
+
+def test_a_choice_between_parts_is_left_to_the_user(tmp_path):
+    write_parts(tmp_path, {part: [make_cut(part, 1)] for part in ("train-clean-100", "train-other-500")})
+    with pytest.raises(ConfigError, match=r"Set part .*: train-clean-100, train-other-500"):
+        read_splits(tmp_path, None)
+
+
+@pytest.mark.parametrize("with_prefix", [False, True])
+def test_the_small_model_gives_a_packed_row_the_padded_batchs_loss(with_prefix):
+    torch.manual_seed(0)
+    model, rows = TokenModel(20, 16, 2, prefix_width=4).eval(), [[1, 2, 3, 4, 5], [6, 7], [8, 9, 10]]
+    prefix = (torch.randn(3, 6, 4), torch.tensor([2, 6, 3])) if with_prefix else ()
+    padded, packed = pad_sequences(rows, [[-100, *row[1:]] for row in rows], 0), pack_sequences(rows, rows)
+    expected = model(padded["input_ids"], padded["labels"], *prefix)
+    torch.testing.assert_close(
+        model(packed["input_ids"], packed["labels"], *prefix, position_ids=packed["position_ids"]), expected
+    )
