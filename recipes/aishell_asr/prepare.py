@@ -1,13 +1,14 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from lhotse_ext import CharacterVocabulary
+from lhotse_ext import CharacterVocabulary, CorpusOptions
 from lhotse_ext.training import prepare_parts, read_splits, script
 
 
 @dataclass(kw_only=True)
 class Config:
-    corpus: Path
+    corpus: str
+    corpus_options: CorpusOptions | None = None
     data_dir: Path
     part: str | None = None
 
@@ -15,7 +16,7 @@ class Config:
 @script(Config)
 def main(config: Config) -> None:
     """Write AISHELL-1 as cuts, and the vocabulary of its training split."""
-    prepare_parts(config.corpus, config.data_dir)
+    prepare_parts(config.corpus, config.data_dir, options=config.corpus_options)
     cuts, _ = read_splits(config.data_dir, config.part)
     vocabulary = CharacterVocabulary(each.text or "" for cut in cuts for each in cut.supervisions)
     vocabulary.save(config.data_dir / "vocabulary.json")

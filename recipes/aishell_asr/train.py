@@ -14,6 +14,7 @@ from lhotse_samplers import SingleCutSampler
 class Config(TrainingConfig):
     data_dir: Path
     part: str | None = None
+    mixture: Path | None = None
     m: int = 4
     n: int = 3
     centered: bool = False
@@ -33,13 +34,13 @@ class Recognizer(torch.nn.Module):
         self.head = torch.nn.Linear(width, vocab_size)
 
     def forward(self, inputs: torch.Tensor, lengths: torch.Tensor) -> torch.Tensor:
-        return self.head(self.encoder(self.projection(inputs), lengths)).log_softmax(dim=-1)
+        return self.head(self.encoder(self.projection(inputs), lengths)).float().log_softmax(dim=-1)
 
 
 @script(Config)
 def main(config: Config) -> None:
     """Train a small CTC model on characters."""
-    cuts, dev_cuts = read_splits(config.data_dir, config.part)
+    cuts, dev_cuts = read_splits(config.data_dir, config.part, mixture=config.mixture)
     vocabulary = CharacterVocabulary.load(config.data_dir / "vocabulary.json")
     stacking = {"m": config.m, "n": config.n, "centered": config.centered}
     new_dataset = partial(LfrAsrDataset, vocabulary, **stacking, max_duration=config.max_clip_duration)

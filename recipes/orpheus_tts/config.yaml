@@ -2,21 +2,42 @@
 # These decide each sequence's length, so run prepare.py again after changing one.
 data_dir: data/orpheus_tts
 tokenizer: unsloth/orpheus-3b-0.1-ft
-layout: orpheus  # after_tokenizer puts the audio ids after any other tokenizer's vocabulary.
+field: snac  # Or mimi, or any field of codes that the corpus already has.
+layout: null  # orpheus, or after_tokenizer for any other model. null: orpheus for SNAC, else after_tokenizer.
 speaker_prefix: false
 remove_repeated_frames: false
 
 prepare:
   corpus: download/LJSpeech-1.1
-  part: null  # For a corpus of several, the one to train on, such as train.
+  part: null  # The part to train on. By default train, or the only one.
   snac: hubertsiuzdak/snac_24khz
+  mimi: kyutai/mimi
 
 train:
   output_dir: exp/orpheus_tts
   epochs: 10
   learning_rate: 0.003
-  max_tokens: 2000  # Ids in a batch, padding included. A second of speech is 82.
+  max_tokens: 2000  # Ids in a batch, padding included. A second of speech is 82 with SNAC, and 100 with Mimi.
   max_length: 8192  # Ids in one sequence.
   mask_prompt: false
+  pack: false  # true joins a batch's sequences into one row without padding.
   width: 64
   layers: 2
+
+finetune:
+  model: null  # Any causal model of transformers. null: the one that tokenizer names.
+  output_dir: exp/orpheus_finetuned
+  epochs: 1
+  learning_rate: 5.0e-5
+  max_tokens: 2000
+  max_length: 8192
+  mask_prompt: false
+  pack: false
+
+generate:
+  model: exp/orpheus_finetuned/model
+  output: speech.wav
+  speaker: null  # Needed if the model was trained with speaker_prefix.
+  max_duration: 30  # Seconds.
+  temperature: 0.6  # 0 always takes the likeliest id.
+  top_p: 0.95

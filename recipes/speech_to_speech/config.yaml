@@ -6,6 +6,7 @@ store_embeddings: true  # false computes them in train.py. Stored, large-v3's ta
 
 prepare:
   corpus: download/pairs.jsonl  # A table of question_audio, question, answer_audio and answer.
+  part: null  # The split to train on. By default train, or the only one.
   snac: hubertsiuzdak/snac_24khz
   aligner: facebook/wav2vec2-base-960h  # A Whisper model for other languages; null for no word times.
 
@@ -19,5 +20,6 @@ train:
   max_length: 4096  # Ids in one answer.
   text_per_turn: 1  # An answer without word times alternates this many text tokens
   frames_per_turn: 2  # with this many frames.
+  pack: false  # true joins a batch's pairs into one row without padding.
   width: 64
   layers: 2

@@ -1,10 +1,12 @@
-"""From a corpus of question/answer pairs to the two manifests that train.py reads."""
+"""From a corpus of question/answer pairs to the manifests that train.py reads."""
 
 from dataclasses import dataclass
 from pathlib import Path
 
+from lhotse import CutSet
+
 from lhotse_ext import (
-    DataError,
+    CorpusOptions,
     SnacExtractor,
     SnacExtractorConfig,
     SpeechToSpeechDataset,
@@ -13,7 +15,7 @@ from lhotse_ext import (
     align,
     extract,
 )
-from lhotse_ext.training import prepare_parts, script, write_cuts
+from lhotse_ext.training import prepare_splits, script, write_parts
 
 
 @dataclass(kw_only=True)
@@ -22,9 +24,22 @@ class Config:
     tokenizer: str
     whisper: str
     store_embeddings: bool
-    corpus: Path
+    corpus: str
+    corpus_options: CorpusOptions | None = None
     snac: str
     aligner: str | None
+    part: str | None = None
+
+
+def with_codes_and_words(answers: CutSet, config: Config, prefix: str) -> CutSet:
+    if not next(iter(answers)).has_recording:  # As in VoiceAssistant-400K, the corpus has brought the codes alone.
+        print("The answers have no audio, so they keep their codes and will be interleaved by ratio.")
+        return answers
+    folder = config.data_dir
+    answers = extract(answers, {"snac": SnacExtractor(SnacExtractorConfig(config.snac))}, folder / f"{prefix}answers")
+    if config.aligner:
+        answers = align(answers, folder / f"{prefix}aligned.jsonl.gz", config.aligner, cache=folder / ".words").cuts
+    return answers
 
 
 @script(Config)
@@ -32,24 +47,19 @@ def main(config: Config) -> None:
     """Give the questions Whisper embeddings, and the answers SNAC codes, word times and text tokens."""
     folder = config.data_dir
     dataset = SpeechToSpeechDataset(config.tokenizer, layout="after_tokenizer")
-    prepared = prepare_parts(config.corpus, folder / "prepared")
-    parts = {name.removeprefix("train_"): cuts for name, cuts in prepared.items()}
-    if not {"source", "target"} <= parts.keys():
-        raise DataError(f"{config.corpus} has no pairs. It needs the columns question_audio and answer_audio.")
+    parts = prepare_splits(config.corpus, folder / "prepared", config.part, pairs=True, options=config.corpus_options)
+    for prefix in ["", "dev_"] if "dev_source" in parts else [""]:
+        questions = parts[f"{prefix}source"]
+        answers = with_codes_and_words(parts[f"{prefix}target"], config, prefix).map(dataset.with_text_tokens)
+        if config.store_embeddings:
+            whisper = WhisperExtractor(WhisperExtractorConfig(config.whisper))
+            questions = extract(questions, {"whisper": whisper}, folder / f"{prefix}questions")
 
-    questions, answers = parts["source"], parts["target"]
-    answers = extract(answers, {"snac": SnacExtractor(SnacExtractorConfig(config.snac))}, folder / "answers")
-    if config.store_embeddings:
-        whisper = WhisperExtractor(WhisperExtractorConfig(config.whisper))
-        questions = extract(questions, {"whisper": whisper}, folder / "questions")
-    if config.aligner:
-        answers = align(answers, folder / "aligned.jsonl.gz", config.aligner, cache=folder / ".words").cuts
-    answers = answers.map(dataset.with_text_tokens)
-
-    whole = set(questions.ids) & set(answers.ids)  # Extraction may have rejected one side of a pair.
-    write_cuts(folder / "cuts_source.jsonl.gz", questions.filter(lambda cut: cut.id in whole))
-    write_cuts(folder / "cuts_target.jsonl.gz", answers.filter(lambda cut: cut.id in whole))
-    print(f"{len(whole):,} pairs are ready in {folder}.")
+        whole = set(questions.ids) & set(answers.ids)  # Extraction may have rejected one side of a pair.
+        parts[f"{prefix}source"] = questions.filter(lambda cut, whole=whole: cut.id in whole)
+        parts[f"{prefix}target"] = answers.filter(lambda cut, whole=whole: cut.id in whole)
+        print(f"{len(whole):,} pairs are ready to {'validate' if prefix else 'train'} on.")
+    write_parts(folder, parts)
 
 
 if __name__ == "__main__":

@@ -1,12 +1,13 @@
 """A small language model that hears a question's embeddings, and answers in interleaved text and audio."""
 
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 import torch
 
 from lhotse_ext import ConfigError, SpeechToSpeechDataset, WhisperExtractor, WhisperExtractorConfig
-from lhotse_ext.training import TokenModel, TrainingConfig, read_cuts, script, train
+from lhotse_ext.training import TokenModel, TrainingConfig, all_cuts, read_pair_splits, script, train
 from lhotse_samplers import CutPairsSampler
 
 
@@ -24,17 +25,20 @@ class Config(TrainingConfig):
     frames_per_turn: int
     width: int
     layers: int
+    pack: bool = False
+    mixture: Path | None = None
 
 
 def loss(model: TokenModel, batch: dict[str, torch.Tensor]) -> tuple[torch.Tensor, torch.Tensor]:
-    return model(batch["input_ids"], batch["labels"], batch["whisper_features"], batch["whisper_lens"])
+    heard = batch["whisper_features"], batch["whisper_lens"]
+    return model(batch["input_ids"], batch["labels"], *heard, position_ids=batch.get("position_ids"))
 
 
 @script(Config)
 def main(config: Config) -> None:
     """Train on the pairs that prepare.py wrote, alone or under torchrun. Run it again to resume."""
-    questions = read_cuts(config.data_dir / "cuts_source.jsonl.gz")
-    answers = read_cuts(config.data_dir / "cuts_target.jsonl.gz")
+    pairs, dev_pairs = read_pair_splits(config.data_dir, mixture=config.mixture)
+    questions, answers = all_cuts(pairs[0], side=0), all_cuts(pairs[-1], side=1)
     if config.store_embeddings:
         whisper = None
         first = next((cut for cut in questions if cut.has_custom("whisper")), None)
@@ -54,18 +58,19 @@ def main(config: Config) -> None:
         ratio=(config.text_per_turn, config.frames_per_turn),
         max_question_duration=config.max_question_duration,
         max_length=config.max_length,
+        packed=config.pack,
     )
-    sampler = CutPairsSampler(
-        questions,
-        answers,
+    new_sampler = partial(
+        CutPairsSampler,
         max_source_duration=config.max_source_duration,
         max_target_duration=config.max_target_duration,
-        shuffle=True,
-        seed=config.seed,
+        pack=config.pack,
     )
+    sampler = new_sampler(*pairs, shuffle=True, seed=config.seed)
+    validation = None if dev_pairs is None else (dataset, new_sampler(*dev_pairs))
     torch.manual_seed(config.seed)
-    model = TokenModel(dataset.layout.vocab_size, config.width, config.layers, prefix_width=whisper_width)
-    train(model, loss, dataset, sampler, config)
+    model = TokenModel(dataset.layout_for(answers).vocab_size, config.width, config.layers, prefix_width=whisper_width)
+    train(model, loss, dataset, sampler, config, validation=validation)
 
 
 if __name__ == "__main__":

@@ -3,6 +3,7 @@ from pathlib import Path
 from typing import Literal
 
 from lhotse_ext import (
+    CorpusOptions,
     S3Extractor,
     S3ExtractorConfig,
     SnacExtractor,
@@ -17,7 +18,8 @@ from lhotse_ext.training import prepare_parts, script
 
 @dataclass(kw_only=True)
 class Config:
-    corpus: Path
+    corpus: str
+    corpus_options: CorpusOptions | None = None
     data_dir: Path
     codec: Literal["s3", "snac"] = "s3"
     chatterbox: str = "ResembleAI/chatterbox"
@@ -31,7 +33,7 @@ class Config:
 @script(Config)
 def main(config: Config) -> None:
     """Give each clip of the corpus its speech tokens, prompt tokens and speaker embedding."""
-    parts = prepare_parts(config.corpus, config.data_dir / "manifests")
+    parts = prepare_parts(config.corpus, config.data_dir / "manifests", options=config.corpus_options)
     model, device = config.chatterbox, config.device
     if config.untrained:
         print("UNTRAINED weights: the tokens and embeddings have the right form, but mean nothing.")

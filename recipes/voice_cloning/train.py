@@ -7,14 +7,15 @@ from lhotse import CutSet
 
 from lhotse_ext import VoiceCloningDataset
 from lhotse_ext.datasets.batching import IGNORED
-from lhotse_ext.training import TokenModel, TrainingConfig, read_splits, script, train
-from lhotse_samplers import SingleCutSampler
+from lhotse_ext.training import TokenModel, TrainingConfig, all_cuts, read_splits, script, train
+from lhotse_samplers import Mixture, SingleCutSampler
 
 
 @dataclass(kw_only=True)
 class Config(TrainingConfig):
     data_dir: Path
     part: str | None = None
+    mixture: Path | None = None
     codec: Literal["s3", "snac"] = "s3"
     chatterbox: str = "ResembleAI/chatterbox"
     untrained: bool = False
@@ -51,20 +52,21 @@ class VoiceCloner(torch.nn.Module):
 def main(config: Config) -> None:
     """Train a small model to speak a text in a prompt's voice."""
 
-    def data(cuts: CutSet, shuffle: bool) -> tuple[VoiceCloningDataset, SingleCutSampler]:
+    def data(cuts: CutSet | Mixture, shuffle: bool) -> tuple[VoiceCloningDataset, SingleCutSampler]:
         dataset = VoiceCloningDataset(
             config.data_dir / "untrained" if config.untrained else config.chatterbox,
             codec=config.codec,
             prompt_duration=config.prompt_duration,
-            prompt_cuts=cuts if config.prompt == "other" else None,
+            prompt_cuts=all_cuts(cuts) if config.prompt == "other" else None,
             seed=config.seed,
         )
         return dataset, SingleCutSampler(cuts, max_duration=config.max_duration, shuffle=shuffle, seed=config.seed)
 
-    cuts, dev_cuts = read_splits(config.data_dir, config.part)
+    cuts, dev_cuts = read_splits(config.data_dir, config.part, mixture=config.mixture)
     dataset, sampler = data(cuts, shuffle=True)
     torch.manual_seed(config.seed)
-    model = VoiceCloner(dataset.stop_token(next(iter(cuts))), dataset.text_vocab_size, config.width, config.layers)
+    stop_token = dataset.stop_token(next(iter(all_cuts(cuts))))
+    model = VoiceCloner(stop_token, dataset.text_vocab_size, config.width, config.layers)
     validation = None if dev_cuts is None else data(dev_cuts, shuffle=False)
     train(model, VoiceCloner.__call__, dataset, sampler, config, validation=validation)
 

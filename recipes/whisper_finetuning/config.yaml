@@ -2,6 +2,7 @@ data_dir: data/whisper_finetuning
 model: openai/whisper-tiny  # a hub name or a transformers folder
 language: en                # null: each clip's own
 task: transcribe
+leading_space: true         # a space before each transcript, as Whisper was trained
 
 prepare:
   corpus: download/LJSpeech-1.1

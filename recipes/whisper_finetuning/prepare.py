@@ -2,25 +2,27 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
-from lhotse_ext import WhisperFinetuningDataset
+from lhotse_ext import CorpusOptions, WhisperFinetuningDataset
 from lhotse_ext.errors import Rejection, describe_rejections
 from lhotse_ext.training import prepare_parts, script
 
 
 @dataclass(kw_only=True)
 class Config:
-    corpus: Path
+    corpus: str
+    corpus_options: CorpusOptions | None = None
     data_dir: Path
     model: str = "openai/whisper-tiny"
     language: str | None = None
     task: Literal["transcribe", "translate"] = "transcribe"
+    leading_space: bool = True
 
 
 @script(Config)
 def main(config: Config) -> None:
     """Write the corpus as cuts, and name those that Whisper cannot be trained on."""
-    dataset = WhisperFinetuningDataset(config.model, config.language, config.task)
-    for cuts in prepare_parts(config.corpus, config.data_dir).values():
+    dataset = WhisperFinetuningDataset(config.model, config.language, config.task, leading_space=config.leading_space)
+    for cuts in prepare_parts(config.corpus, config.data_dir, options=config.corpus_options).values():
         if problems := dataset.problems(cuts):
             print(describe_rejections([Rejection(*problem) for problem in problems.items()]))
             print("These cuts are in the manifest, but do not fit Whisper. Mend them, or train with bad_cuts=skip.")

@@ -15,9 +15,11 @@ from lhotse_samplers import SingleCutSampler
 class Config(TrainingConfig):
     data_dir: Path
     part: str | None = None
+    mixture: Path | None = None
     model: str = "openai/whisper-tiny"
     language: str | None = None
     task: Literal["transcribe", "translate"] = "transcribe"
+    leading_space: bool = True
     max_cuts: int = 4
     freeze_encoder: bool = False
 
@@ -31,8 +33,8 @@ def loss(model: torch.nn.Module, batch: dict) -> tuple[torch.Tensor, torch.Tenso
 def main(config: Config) -> None:
     """Fine-tune Whisper, and save it in transformers' format."""
     transformers = require("transformers", "train", "Fine-tuning Whisper")
-    cuts, dev_cuts = read_splits(config.data_dir, config.part)
-    dataset = WhisperFinetuningDataset(config.model, config.language, config.task)
+    cuts, dev_cuts = read_splits(config.data_dir, config.part, mixture=config.mixture)
+    dataset = WhisperFinetuningDataset(config.model, config.language, config.task, leading_space=config.leading_space)
     # Every clip costs the encoder 30 s, so batches are bounded by their number of clips.
     sampler = SingleCutSampler(cuts, max_cuts=config.max_cuts, shuffle=True, group_by_length=False, seed=config.seed)
     validation = None if dev_cuts is None else (dataset, SingleCutSampler(dev_cuts, max_cuts=config.max_cuts))

@@ -24,10 +24,14 @@ def ljspeech(tmp_path):
 
 
 @pytest.mark.parametrize("codec", ["s3", "snac"])
-def test_voice_cloning(run_script, check_training, ljspeech, snac_checkpoint, codec):
+def test_voice_cloning(run_script, training_log, check_training, ljspeech, snac_checkpoint, codec):
     shared = {"untrained": "true", "codec": codec, "prompt_duration": 0.5}
     run_script("voice_cloning/prepare", snac=snac_checkpoint(), **shared)
     check_training("voice_cloning/train", max_duration=1.5, epochs=6, **shared, **SMALL)
+
+    Path("mix.yaml").write_text("corpora: {one: data/voice_cloning, two: data/voice_cloning}\nby: cuts\n")
+    run_script("voice_cloning/train", mixture="mix.yaml", epochs=1, precision="bfloat16", **shared, **SMALL)
+    assert sum(record["cuts"] for record in training_log("exp/voice_cloning")) == 6
 
 
 def test_aishell_asr(run_script, check_training, tmp_path):
@@ -37,13 +41,18 @@ def test_aishell_asr(run_script, check_training, tmp_path):
     assert characters == sorted(set("甚至出现交易几乎停滞的A情况"))
     log = check_training("aishell_asr/train", max_duration=2, epochs=6, **SMALL)
     assert log[-1]["validation_loss"] < log[0]["loss"]
-    run_script("aishell_asr/train", m=7, n=6, centered=True, max_steps=1, **SMALL)
+    run_script("aishell_asr/train", m=7, n=6, centered=True, max_steps=1, precision="bfloat16", **SMALL)
 
 
 def test_aishell_asr_takes_a_corpus_without_splits(run_script, training_log, ljspeech):
     run_script("aishell_asr/prepare", corpus=ljspeech)
     run_script("aishell_asr/train", max_steps=1, **SMALL)
     assert training_log("exp/aishell_asr")[0]["cuts"] == 3
+
+
+def test_a_recipe_passes_on_the_options_of_the_corpus(run_script, ljspeech):
+    run_script("aishell_asr/prepare", corpus=ljspeech, **{"corpus_options.columns.text": 2})
+    assert "N" in json.loads(Path("data/aishell_asr/vocabulary.json").read_bytes())["characters"]
 
 
 def test_whisper_finetuning(run_script, training_log, ljspeech):

@@ -1,12 +1,14 @@
 """Both recipes as their READMEs run them, at a tiny size."""
 
 import json
+import shutil
 from pathlib import Path
 
 import pytest
 from lhotse import CutSet
 
 from lhotse_ext import OrpheusDataset, SpeechToSpeechDataset
+from tests.corpora.packed.kit import write_voice_assistant
 from tests.spoken import run, tokenizer
 from tests.support import write_cuts
 
@@ -46,6 +48,19 @@ def test_speech_to_speech(run_script, training_log, check_training, settings, wh
     assert training_log("from-file")[0]["cuts"] > 0
 
 
+def test_speech_to_speech_takes_answers_that_are_codes_without_audio(
+    run_script, training_log, settings, whisper_checkpoint, tmp_path
+):
+    codes = write_voice_assistant(tmp_path / "assistant")
+    settings["whisper"] = whisper_checkpoint
+    run_script("speech_to_speech/prepare", corpus="assistant", snac="not/needed", aligner="not/needed", **settings)
+    answers = CutSet.from_file("data/speech_to_speech/cuts_target.jsonl.gz")
+    assert {cut.id: cut.load_snac().tolist() for cut in answers} == {key: each.tolist() for key, each in codes.items()}
+    run_script("speech_to_speech/train", **settings, **SMALL)
+    log = training_log("exp/speech_to_speech")
+    assert log[0]["cuts"] == len(codes) and log[-1]["loss"] < log[0]["loss"]
+
+
 def test_orpheus_tts(run_script, check_training, settings, snac_checkpoint):
     settings["layout"] = "after_tokenizer"
     corpus = {"corpus": "download/pairs.jsonl", "snac": snac_checkpoint()}
@@ -79,3 +94,27 @@ def test_an_interrupted_preparation_leaves_no_short_manifest(
         settings["store_embeddings"] = False
     assert "Aborted" in run_script(f"{recipe}/prepare", status=1, **settings)
     assert all(len(CutSet.from_file(path).to_eager()) == 3 for path in folder.glob("cuts*"))
+
+
+@pytest.mark.parametrize("recipe", ["speech_to_speech", "orpheus_tts"])
+def test_a_packed_mixture_with_a_dev_part(
+    run_script, training_log, settings, whisper_checkpoint, snac_checkpoint, tmp_path, recipe
+):
+    for split in ("train", "dev"):
+        shutil.copytree("download", f"corpus/{split}")
+        Path(f"corpus/{split}/pairs.jsonl").rename(f"corpus/{split}/metadata.jsonl")
+    if recipe == "speech_to_speech":
+        settings["whisper"], preparing = whisper_checkpoint, {"aligner": "null"}
+    else:
+        settings["layout"], preparing = "after_tokenizer", {"part": "train_target"}
+    run_script(f"{recipe}/prepare", corpus="corpus", snac=snac_checkpoint(), **preparing, **settings)
+    shutil.copytree(f"data/{recipe}", "data/copy")
+    (tmp_path / "mix.yaml").write_text(f"corpora: {{one: data/{recipe}, two: data/copy}}\nby: cuts\n")
+
+    settings |= SMALL | {"epochs": 1, "precision": "bfloat16"}
+    run_script(f"{recipe}/train", mixture="mix.yaml", pack=True, **settings)
+    log = training_log(f"exp/{recipe}")
+    assert sum(record["cuts"] for record in log) == 6
+    assert log[-1]["validation_loss"] < log[0]["loss"]
+    limit = "max_tokens" if recipe == "orpheus_tts" else "max_source_duration"
+    assert f"Error: {limit} must be" in run_script(f"{recipe}/train", status=1, **settings, **{limit: 0})
