@@ -54,14 +54,6 @@ class SnacCodec:
 
     def decode(self, codes: np.ndarray) -> np.ndarray:
         """Float32 audio of :attr:`frame_length` samples for each of the ``(frames, slots)`` codes."""
-        size = self.model.codebook_size
-        if codes.ndim != 2 or codes.shape[1] != self.slots or not len(codes) or codes.dtype.kind not in "iu":
-            raise DataError(f"Expected integer codes of shape (frames, {self.slots}), got {codes.dtype} {codes.shape}.")
-        if codes.min() < 0 or codes.max() >= size:
-            raise DataError(
-                f"Codes must lie between 0 and {size - 1}, but these run from {codes.min()} to {codes.max()}. "
-                "Remove any padding and vocabulary offsets first."
-            )
         length = len(codes) * self.frame_length
         # Attention needs whole windows, which a truncated cut may lack. The filler's audio is cut off again.
         missing = (layout.padded_length(self.model, length) - length) // self.frame_length
