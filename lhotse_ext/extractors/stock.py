@@ -12,6 +12,7 @@ from lhotse_ext.errors import ConfigError, DataError
 from lhotse_ext.extractors.base import ModelExtractor
 from lhotse_ext.extractors.output import as_array, check_values
 from lhotse_ext.extractors.settings import ModelConfig, recorded_settings
+from lhotse_ext.models.devices import is_out_of_memory
 
 
 class StockExtractor:
@@ -53,9 +54,9 @@ class StockExtractor:
         try:
             with torch.no_grad():
                 features = as_array(self._extractor.extract(clip[None], sampling_rate))
-        except torch.cuda.OutOfMemoryError:
-            raise
         except (AssertionError, RuntimeError, ValueError) as error:  # Such as a clip shorter than one window.
+            if is_out_of_memory(error):
+                raise
             raise DataError(f"{self.name} failed on this clip ({error!r:.200}). Check its length and rate.") from error
         check_values(features)
         return features
