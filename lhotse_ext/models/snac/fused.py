@@ -13,6 +13,7 @@ from lhotse_ext.models.cpu.threads import threaded_map
 from lhotse_ext.models.cpu.vectors import LANES
 from lhotse_ext.models.devices import exact_inference
 from lhotse_ext.models.snac import kernels
+from lhotse_ext.models.snac.downsampling import Downsampling, arrange_weights
 from lhotse_ext.models.snac.layout import padded_length
 from lhotse_ext.models.snac.pieces import Levels, encode_in_pieces
 from lhotse_ext.models.snac.stream import Block, run_blocks
@@ -26,7 +27,8 @@ def supports(model: SNAC) -> bool:
     """Whether :class:`FusedEncoder` can run ``model``."""
     depthwise = model.encoder.block[-1].groups > 1
     strides = all(2 <= stride <= 8 for stride in model.encoder_rates)  # What the stream's buffers are sized for.
-    return depthwise and strides and model.attn_window_size is None and model.encoder_dim % LANES == 0
+    in_pairs = model.vq_strides[0] % 2 == 0  # Every block then gives an even number of rows.
+    return depthwise and strides and in_pairs and model.attn_window_size is None and model.encoder_dim % LANES == 0
 
 
 class FusedEncoder:
@@ -85,7 +87,7 @@ class FusedEncoder:
 
 def _block(*layers: Any) -> Block:
     *units, snake, downsample = layers
-    return Block(tuple(_unit(*unit.block) for unit in units), _snake(snake), _convolution(downsample))
+    return Block(tuple(_unit(*unit.block) for unit in units), _snake(snake), _downsampling(downsample))
 
 
 def _unit(first: Any, depthwise: Any, second: Any, pointwise: Any) -> kernels.Unit:
@@ -96,7 +98,12 @@ def _convolution(conv: Any) -> kernels.Convolution:
     panels = _array(conv.weight.unflatten(0, (-1, LANES)).permute(0, 3, 2, 1)).reshape(
         conv.out_channels // LANES, -1, LANES
     )
-    return kernels.Convolution(panels, _array(conv.bias), conv.stride[0], conv.padding[0])
+    return kernels.Convolution(panels, _array(conv.bias), conv.padding[0])
+
+
+def _downsampling(conv: Any) -> Downsampling:
+    weights = arrange_weights(conv.weight.detach().numpy())
+    return Downsampling(weights, _array(conv.bias), conv.stride[0], conv.padding[0])
 
 
 def _depthwise(conv: Any) -> kernels.Depthwise:

@@ -18,15 +18,13 @@ TAPS = 7
 TILE = 48
 #: Rows of a unit's memory: a power of two that holds a tile and the context of SNAC's widest dilation, 9.
 RING = 128
-_DEPTH = 192  # Of a convolution's weights, the stretch that a tile is multiplied by before the next.
 
 
 class Convolution(NamedTuple):
-    """A dense convolution. ``weights`` are ``(outputs / LANES, taps * inputs, LANES)``, the order of reading."""
+    """A dense convolution of stride 1. ``weights`` are ``(outputs / LANES, taps * inputs, LANES)``."""
 
     weights: np.ndarray
     bias: np.ndarray
-    stride: int
     padding: int
 
 
@@ -39,7 +37,7 @@ class Depthwise(NamedTuple):
 
 
 class Unit(NamedTuple):
-    """``x + pointwise(Snake(depthwise(Snake(x))))``. The Snakes are :func:`snake_parameters`."""
+    """Computes ``x + pointwise(Snake(depthwise(Snake(x))))``. The Snakes are :func:`snake_parameters`."""
 
     first_snake: np.ndarray
     depthwise: Depthwise
@@ -75,22 +73,14 @@ def apply_snake(x: np.ndarray, parameters: np.ndarray) -> None:
 
 @part
 def convolution(x: np.ndarray, y: np.ndarray, layer: Convolution) -> None:
-    """One matrix product: channels-last, each output's window is contiguous."""
-    count, channels = y.shape
-    weights, bias, step, depth = layer.weights, layer.bias, layer.stride * x.shape[1], layer.weights.shape[1]
-    for top in range(0, count, 2 * TILE):  # So that a tile and a bit is still one pass over the weights.
-        bottom = min(top + 2 * TILE, count)
-        for c in range(0, channels, LANES):
-            for k in range(0, depth, _DEPTH):
-                at, size = c * depth + k * LANES, min(_DEPTH, depth - k)
-                for t in range(top, bottom, ROWS):
-                    rows = min(ROWS, bottom - t)
-                    # Between them, a tile's products fetch the next stretch of weights.
-                    ahead = (weights, at + size * LANES + (t - top) * size * LANES // TILE, ROWS * LANES // TILE)
-                    sums = product((x, t * step + k, step, 1), rows, (weights, at), size, ahead)
-                    for i in range(rows):
-                        target = (t + i) * channels + c
-                        store(y, target, sums[i] + (load(y, target) if k else load(bias, c)))
+    """Fill ``y`` by one matrix product. With the channels last, each output's window is a stretch of ``x``."""
+    (count, channels), step, depth = y.shape, x.shape[1], layer.weights.shape[1]
+    for c in range(0, channels, LANES):
+        for t in range(0, count, ROWS):
+            rows = min(ROWS, count - t)
+            sums = product((x, t * step, step, 1), rows, (layer.weights, c * depth), depth)
+            for i in range(rows):
+                store(y, (t + i) * channels + c, sums[i] + load(layer.bias, c))
 
 
 @kernel
@@ -107,7 +97,7 @@ def depthwise(x: np.ndarray, y: np.ndarray, layer: Depthwise) -> None:
 
 @inline
 def _load_taps(weights: np.ndarray, c: int) -> Any:
-    """All seven, which then stay in registers for a whole tile."""
+    """The seven taps of the channels from ``c``, which then stay in registers for a whole tile."""
     step = weights.shape[1]
     first = load(weights, c), load(weights, c + step), load(weights, c + 2 * step), load(weights, c + 3 * step)
     return (*first, load(weights, c + 4 * step), load(weights, c + 5 * step), load(weights, c + 6 * step))
