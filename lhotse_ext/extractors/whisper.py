@@ -12,8 +12,9 @@ from lhotse_ext.extractors.output import OutputSpec
 from lhotse_ext.extractors.settings import ModelConfig, Precision, check_choice, recorded_precision
 
 _Stored = Literal["float16", "float32"]
-_Window = Literal["full", "fit"]
+_Window = Literal["full", "thin", "fit"]
 _Backend = Literal["auto", "kernels", "torch"]
+_WIDEST_SPACING = 64  # Beyond it, hardly any time is left to save.
 
 
 @dataclass
@@ -25,10 +26,13 @@ class WhisperExtractorConfig(ModelConfig):
         of layer ``n``, and -1 the encoder's output, after the final layer norm.
     :param dtype: what is written to disk.
     :param window: ``"full"`` pads every clip to 30 s, as Whisper was trained, and gives the reference's values.
-        ``"fit"`` pads by 2 s only: several times faster on short clips, but the values drift.
+        ``"thin"`` computes only a weighted sample of that padding, which is several times faster on short clips and
+        stays close to ``"full"``. ``"fit"`` pads by 2 s only; its values drift, and far on the large models.
     :param precision: what the layers' matrix products compute in. Half precision is meant for GPUs, and moves values.
-    :param backend: what computes on a CPU; the results differ by rounding alone. ``"kernels"`` is the fastest, and
-        ``"torch"`` rounds most like openai-whisper. ``"auto"`` takes torch for ``full`` windows of over 12 s of audio.
+    :param backend: what computes on a CPU; the results differ by rounding alone. ``"auto"`` and ``"kernels"`` both
+        take the compiled kernels, which are faster. ``"torch"`` rounds most like openai-whisper.
+    :param spacing: with ``window="thin"``, one in so many frames of the padding is computed. Less is closer to
+        ``"full"``, and more is faster.
     """
 
     model: str = "openai/whisper-large-v3"
@@ -37,6 +41,7 @@ class WhisperExtractorConfig(ModelConfig):
     window: _Window = "full"
     precision: Precision = "float32"
     backend: _Backend = "auto"
+    spacing: int = 8
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -46,6 +51,8 @@ class WhisperExtractorConfig(ModelConfig):
         check_choice("dtype", self.dtype, _Stored)
         if not isinstance(self.layer, int):
             raise ConfigError(f"layer must be a whole number (-1 is the last), not {self.layer!r}.")
+        if type(self.spacing) is not int or not 1 <= self.spacing <= _WIDEST_SPACING:
+            raise ConfigError(f"spacing must be a whole number from 1 to {_WIDEST_SPACING}, not {self.spacing!r}.")
 
 
 @register_extractor
@@ -63,7 +70,8 @@ class WhisperExtractor(ModelExtractor):
         from lhotse_ext.models.whisper.encoder import WhisperEncoder
 
         config, fit = self.config, self.config.window == "fit"
-        return WhisperEncoder(config.model, self.device, config.layer, fit, config.precision, config.backend)
+        spacing = config.spacing if config.window == "thin" else 1
+        return WhisperEncoder(config.model, self.device, config.layer, fit, config.precision, config.backend, spacing)
 
     def describe_output(self) -> OutputSpec:
         encoder = self.model
@@ -78,9 +86,11 @@ class WhisperExtractor(ModelExtractor):
         return self.model.encode(clips, "float32")
 
     def _encode(self, clips: list[np.ndarray], stored: bool) -> list[np.ndarray]:
-        # The encoder lowers the data type itself, which halves what a GPU has to send back.
+        # The encoder lowers the data type itself, and refuses values that do not fit it.
         return self.model.encode(clips, self.config.dtype) if stored else self.encode_clips(clips)
 
     def _settings(self) -> dict[str, Any]:
         settings = {"layer": self.model.layer, "dtype": self.config.dtype, "window": self.config.window}
+        if self.config.window == "thin":  # The other windows' records name stored folders, so they must not change.
+            settings["spacing"] = self.config.spacing
         return settings | recorded_precision(self.config.precision)

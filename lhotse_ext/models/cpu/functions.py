@@ -39,7 +39,7 @@ def snake(x: Any, frequency: Any, gain: Any) -> Any:
 
 @inline
 def power_of_two(x: Any) -> Any:
-    """``2^x`` for ``x <= 0``, but at least ``2^-60``."""
+    """``2^x`` for ``x < 127``, but at least ``2^-60``."""
     x = at_least(x, _LEAST_EXPONENT)
     rounded = x + _ROUNDER
     return _polynomial(x - (rounded - _ROUNDER), _POWER) * low_bits_as_exponent(rounded)

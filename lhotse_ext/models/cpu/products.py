@@ -14,6 +14,7 @@ from lhotse_ext.models.cpu.vectors import LANES, constant, element, load, multip
 
 #: Sums held together. They take 24 of AVX-512's 32 registers, 12 of AVX2's 16 or 24 of NEON's 32.
 ROWS = 8 if LANES == 48 else 6
+_LINE = 16  # Values in a cache line.
 
 
 @inline
@@ -25,11 +26,14 @@ def product(matrix: Any, rows: int, panel: Any, depth: int, ahead: Any = None) -
     :param ahead: an array, a flat index and a step: memory to fetch meanwhile, one step for each of ``depth``.
     """
     values, at, step, along = matrix
-    last = rows - 1  # The sums past it repeat it.
+    last = rows - 1  # The sums past the last row repeat it, so that nothing outside the matrix is read.
+    if ahead is not None and ahead[2] == 1:  # So few lines are cheaper to ask for at once than inside the loop.
+        for k in range(0, depth, _LINE):
+            prefetch(ahead[0], ahead[1] + k)
     a = b = c = d = e = f = g = h = constant(0.0)
     for k in range(depth):
         vector = load(panel[0], panel[1] + k * LANES)
-        if ahead is not None:
+        if ahead is not None and ahead[2] > 1:
             prefetch(ahead[0], ahead[1] + k * ahead[2])
         first = at + k * along
         a = multiply_add(element(values, first), vector, a)

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from whisper.model import AudioEncoder
 
-from lhotse_ext.models.cpu.products import aligned_zeros
+from lhotse_ext.models.cpu.products import aligned, aligned_zeros
 from lhotse_ext.models.cpu.threads import threaded_map
 from lhotse_ext.models.cpu.vectors import LANES, has_feature
 from lhotse_ext.models.devices import exact_inference
@@ -23,17 +23,27 @@ def supported() -> bool:
 
 
 class _Frames:
-    """A window on its way through the layers."""
+    """A window on its way through the layers.
+
+    :ivar log_counts: for each frame of ``x``, the binary logarithm of the number of frames that it stands for.
+    :ivar key_log_counts: the same for the frames in ``keys`` and ``values``.
+    """
 
     def __init__(self, window: Window, width: int) -> None:
         self.window = window
-        blocks = -(-window.frames // BLOCK)
-        x, self.keys, self.values = aligned_zeros(3, blocks, width, BLOCK)
-        self.x = x.reshape(-1, width, LANES)
+        self.x = aligned_zeros(-(-window.frames // LANES), width, LANES)
+        self.keys, self.values = aligned_zeros(2, -(-window.frames // BLOCK), width, BLOCK)
+        self.log_counts = self.key_log_counts = np.zeros(window.frames, np.float32)
 
     def tiles(self, frames: int) -> np.ndarray:
-        """Those that hold the first ``frames``."""
+        """The tiles that hold the first ``frames``."""
         return self.x[: -(-frames // LANES)]
+
+    def thin_out(self) -> None:
+        """Keep only the middle frame of each of the window's runs."""
+        runs = self.window.runs()
+        self.x = _to_tiles(_frame(self.x, runs.middles))
+        self.log_counts = np.log2(runs.lengths).astype(np.float32)
 
 
 class FusedEncoder:
@@ -45,21 +55,24 @@ class FusedEncoder:
         self._positions = _to_tiles(model.positional_embedding.numpy())
         self._layers = [_layer(block) for block in model.blocks]
         self._norm = None if model.ln_post is None else _affine(model.ln_post)
-
-    @property
-    def batch_frames(self) -> int:
-        """Enough for eight blocks a thread, so that none waits long for the others at the end of a layer."""
-        return max(8 * FULL, 8 * BLOCK * torch.get_num_threads())
+        # Eight blocks for each thread, so that none waits long for the others at the end of a layer.
+        self.batch_frames = max(8 * FULL, 8 * BLOCK * torch.get_num_threads())
 
     def encode(self, windows: Sequence[Window]) -> list[np.ndarray]:
         """Float32 ``(kept, width)`` for each window. No bit depends on the other windows."""
         with exact_inference(torch.device("cpu")):
-            mels = [log_mel(torch.from_numpy(window.padded()), self._bins).numpy() for window in windows]
+            mels = [log_mel(torch.from_numpy(each.padded(each.computed)), self._bins).numpy() for each in windows]
         with threaded_map() as run:
             states = list(run(self._embed, windows, mels))
             for layer in self._layers:
-                list(run(partial(self._keys_and_values, layer), _blocks(states, only_kept=False)))
-                list(run(partial(self._transform, layer), _blocks(states, only_kept=layer is self._layers[-1])))
+                list(run(partial(self._keys_and_values, layer), _key_blocks(states)))
+                for state in states:
+                    state.key_log_counts = state.log_counts
+                    if layer is self._layers[-1]:
+                        state.x = state.tiles(state.window.kept)
+                    elif layer is self._layers[0] and state.window.spacing > 1:
+                        state.thin_out()
+                list(run(partial(self._transform, layer), _query_blocks(states)))
             return list(run(self._output, states))
 
     def _embed(self, window: Window, mel: np.ndarray) -> _Frames:
@@ -70,8 +83,7 @@ class FusedEncoder:
         constant, edge = (_frame(state.x, window.computed - back).copy() for back in (2, 1))
         state.x[tile, :, lane:] = state.x[tile + 1 :] = constant[:, None]
         _frame(state.x, window.frames - 1)[:] = edge
-        x = state.tiles(window.frames)
-        x += self._positions[: len(x)]
+        state.x += self._positions[: len(state.x)]
         return state
 
     def _keys_and_values(self, layer: kernels.Layer, block: tuple[_Frames, int, np.ndarray]) -> None:
@@ -79,10 +91,10 @@ class FusedEncoder:
         scratch = aligned_zeros(1, TILES, self._width, LANES)
         kernels.keys_and_values(x, layer, state.keys[i : i + 1], state.values[i : i + 1], scratch)
 
-    def _transform(self, layer: kernels.Layer, block: tuple[_Frames, int, np.ndarray]) -> None:
-        state, _, x = block
+    def _transform(self, layer: kernels.Layer, block: tuple[_Frames, np.ndarray]) -> None:
+        state, x = block
         scratch = aligned_zeros(2, TILES, self._width, LANES), aligned_zeros(BLOCK + 2 * TILES, LANES)
-        kernels.transform(x, layer, state.keys, state.values, state.window.frames, *scratch)
+        kernels.transform(x, layer, state.keys, state.values, state.key_log_counts, *scratch)
 
     def _output(self, state: _Frames) -> np.ndarray:
         x = state.tiles(state.window.kept)
@@ -91,21 +103,28 @@ class FusedEncoder:
         return x.transpose(0, 2, 1).reshape(-1, self._width)[: state.window.kept]
 
 
-def _blocks(states: list[_Frames], only_kept: bool) -> Iterator[tuple[_Frames, int, np.ndarray]]:
-    """Each block's window, number and tiles."""
+def _key_blocks(states: list[_Frames]) -> Iterator[tuple[_Frames, int, np.ndarray]]:
+    """Each block's window, number and tiles. Only a window's last block can be short."""
     for state in states:
-        x = state.tiles(state.window.kept if only_kept else state.window.frames)
-        for first in range(0, len(x), TILES):
-            yield state, first // TILES, x[first : first + TILES]
+        for first in range(0, len(state.x), TILES):
+            yield state, first // TILES, state.x[first : first + TILES]
 
 
-def _frame(x: np.ndarray, time: int) -> np.ndarray:
+def _query_blocks(states: list[_Frames]) -> Iterator[tuple[_Frames, np.ndarray]]:
+    """Each block's window and tiles. The blocks are of even size, because a very short one waits for its weights."""
+    for state in states:
+        for tiles in np.array_split(state.x, -(-len(state.x) // TILES)):
+            yield state, tiles
+
+
+def _frame(x: np.ndarray, time: int | np.ndarray) -> np.ndarray:
+    """A view of one frame's channels or, for an array of times, a copy of ``(times, channels)``."""
     return x[time // LANES, :, time % LANES]
 
 
 def _to_tiles(frames: np.ndarray) -> np.ndarray:
     padded = np.pad(frames, ((0, -len(frames) % LANES), (0, 0)))
-    return padded.reshape(-1, LANES, frames.shape[1]).transpose(0, 2, 1).copy()
+    return aligned(padded.reshape(-1, LANES, frames.shape[1]).transpose(0, 2, 1))
 
 
 def _layer(block: Any) -> kernels.Layer:
@@ -116,7 +135,7 @@ def _layer(block: Any) -> kernels.Layer:
 
 
 def _affine(module: Any) -> Affine:
-    """Views of torch's own memory."""
+    """The module's weights and bias, as views of torch's own memory."""
     weights = module.weight.contiguous().numpy()
     bias = np.zeros(len(weights), np.float32) if module.bias is None else module.bias.numpy()
     return Affine(weights.reshape(len(weights), -1), bias)

@@ -19,6 +19,7 @@ BLOCK = 96
 TILES = BLOCK // LANES
 _RUN = 128  # Terms that are added up in one go. Longer sums round more than torch's.
 _EPSILON = 1e-5
+_PACE = ROWS // TILES  # Values that a product fetches ahead for each term, so that a block's tiles fetch ROWS rows.
 
 
 class Affine(NamedTuple):
@@ -42,7 +43,10 @@ class Layer(NamedTuple):
 
 @inline
 def _sum(x: np.ndarray, first: int, count: int, centre: Any = None) -> Any:
-    """Of ``count`` vectors or, given a ``centre``, of their squared distances from it. Short runs round less."""
+    """The sum of ``count`` vectors or, given a ``centre``, of their squared distances from it.
+
+    It adds them sixteen at a time, which rounds less than one long sum.
+    """
     total = constant(0.0)
     for run in range(0, count, 16):
         subtotal = constant(0.0)
@@ -77,14 +81,19 @@ def _linear(x: np.ndarray, layer: Affine, corner: tuple[int, int], outputs: int,
         rows, at = min(ROWS, outputs - row), (top + row) * step + left
         for tile in range(tiles):
             for k in range(0, depth, _RUN):
-                ahead = (weights, at + ROWS * step + (tile * depth + k) * ROWS // TILES, ROWS // TILES)
+                next_row, column = divmod((tile * depth + k) * _PACE, depth)
+                ahead = (weights, at + (ROWS + next_row) * step + column, _PACE)
                 sums = product(
                     (weights, at + k, step, 1), rows, (x, (tile * depth + k) * LANES), min(_RUN, depth - k), ahead
                 )
                 for i in range(rows):
                     place = start + tile * tile_step + (row + i) * channel_step
-                    total = sums[i] if left + k else sums[i] + element(layer.bias, top + row + i)
-                    store(target, place, total + load(target, place) if adds or k else total)
+                    total = sums[i]
+                    if left + k == 0:
+                        total = total + element(layer.bias, top + row + i)
+                    if adds or k > 0:
+                        total = total + load(target, place)
+                    store(target, place, total)
 
 
 @part
@@ -99,7 +108,7 @@ def stem(
 ) -> None:
     """Both convolutions, each followed by GELU, as products with the patches of ``(bins, 2 * frames)``.
 
-    The first runs once for each of the second's three taps, which so finds its own patches ready.
+    The first runs once for each of the second's three taps, so that its output is already the second's patches.
     """
     bins, length = mel.shape
     width = y.shape[1]
@@ -135,12 +144,13 @@ def transform(
     layer: Layer,
     keys: np.ndarray,
     values: np.ndarray,
-    frames: int,
+    log_counts: np.ndarray,
     scratch: np.ndarray,
     scores: np.ndarray,
 ) -> None:
-    """Take a block through the layer in place. It attends to the first ``frames`` of all the blocks' keys.
+    """Take a block through the layer in place. It attends to all the blocks' keys.
 
+    :param log_counts: for each key, the binary logarithm of the number of frames that it stands for.
     :param scratch: ``(2, TILES, width, LANES)``.
     :param scores: ``(BLOCK + 2 * TILES, LANES)``.
     """
@@ -148,7 +158,7 @@ def transform(
     layer_norm(x, a, layer.attention_norm)
     _linear(a, layer.query, (0, 0), width, (b, 0, width * LANES, LANES), False)
     for head in range(layer.heads):
-        _attend(b, a, keys, values, frames, head * (width // layer.heads), width // layer.heads, scores)
+        _attend(b, a, keys, values, log_counts, head * (width // layer.heads), width // layer.heads, scores)
     _linear(a, layer.out, (0, 0), width, (x, 0, width * LANES, LANES), True)
 
     layer_norm(x, a, layer.mlp_norm)
@@ -164,22 +174,27 @@ def _attend(
     y: np.ndarray,
     keys: np.ndarray,
     values: np.ndarray,
-    frames: int,
+    log_counts: np.ndarray,
     first: int,
     size: int,
     scores: np.ndarray,
 ) -> None:
-    """The head with ``size`` channels from ``first``. Its sums stay scaled to the highest score so far."""
-    tiles, width, _ = queries.shape
+    """Compute the head whose ``size`` channels start at ``first``, a block of keys at a time.
+
+    The sums stay scaled to the highest score so far. Each tile's highest score and sum of weights are kept in
+    ``scores``, after the block's own.
+    """
+    (tiles, width, _), frames = queries.shape, len(log_counts)
     scale = constant(math.log2(math.e) / math.sqrt(size))
     for start in range(0, frames, BLOCK):
         count, at = min(BLOCK, frames - start), start * width + first * BLOCK
+        following = at + BLOCK * width if start + BLOCK < frames else (first + size) * BLOCK  # Or the next head's.
         for tile in range(tiles):
             own, running = (tile * width + first) * LANES, (BLOCK + 2 * tile) * LANES
             highest = before = load(scores, running) if start else constant(-np.inf)
             for key in range(0, count, ROWS):
                 rows = min(ROWS, count - key)
-                ahead = (keys, at + BLOCK * width + key * size, ROWS) if tile else (values, at + key * size, ROWS)
+                ahead = (keys, following + (tile * BLOCK + key) * size // TILES, _PACE)
                 sums = product((keys, at + key, 1, BLOCK), rows, (queries, own), size, ahead)
                 for i in range(rows):
                     store(scores, (key + i) * LANES, sums[i])
@@ -187,7 +202,8 @@ def _attend(
 
             total = constant(0.0)
             for key in range(count):
-                weight = power_of_two((load(scores, key * LANES) - highest) * scale)
+                below = load(scores, key * LANES) - highest
+                weight = power_of_two(multiply_add(below, scale, element(log_counts, start + key)))
                 store(scores, key * LANES, weight)
                 total = total + weight
             shrink = power_of_two((before - highest) * scale)
@@ -198,7 +214,8 @@ def _attend(
 
             for c in range(0, size, ROWS):
                 rows = min(ROWS, size - c)
-                sums = product((values, at + c * BLOCK, BLOCK, 1), rows, (scores, 0), count)
+                ahead = (values, following + (tile * size + c) * BLOCK // TILES, _PACE)
+                sums = product((values, at + c * BLOCK, BLOCK, 1), rows, (scores, 0), count, ahead)
                 for i in range(rows):
                     place = own + (c + i) * LANES
                     store(y, place, multiply_add(load(y, place), shrink, sums[i]) if start else sums[i])

@@ -11,16 +11,22 @@ import numpy as np
 import torch
 from whisper.audio import HOP_LENGTH, N_FFT, N_SAMPLES, N_SAMPLES_PER_TOKEN, mel_filters
 
+from lhotse_ext.models.whisper.thinning import Runs, divide
+
 #: Frames in 30 s.
 FULL = N_SAMPLES // N_SAMPLES_PER_TOKEN
 _SETTLE_FRAMES = 5  # Frames of padding after which the stem's output is constant, and its right edge.
 
 
 class Window(NamedTuple):
-    """At most 30 s of float32 audio at 16 kHz, to be encoded as if padded with zeros to ``frames``."""
+    """At most 30 s of float32 audio at 16 kHz, to be encoded as if padded with zeros to ``frames``.
+
+    With a ``spacing`` above 1, only a sample of the padding goes through the layers.
+    """
 
     samples: np.ndarray
     frames: int
+    spacing: int = 1
 
     @property
     def kept(self) -> int:
@@ -29,12 +35,19 @@ class Window(NamedTuple):
 
     @property
     def computed(self) -> int:
-        """The frames that go through the stem. The last of them is the window's last; the one before fills the gap."""
+        """The frames that must go through the stem.
+
+        The last of them stands for the window's last frame, and the one before it for all the padding in between.
+        """
         return min(self.kept + _SETTLE_FRAMES, self.frames)
 
-    def padded(self) -> np.ndarray:
-        """The samples of the :attr:`computed` frames."""
-        return np.pad(self.samples, (0, self.computed * N_SAMPLES_PER_TOKEN - len(self.samples)))
+    def padded(self, frames: int) -> np.ndarray:
+        """The samples, followed by zeros up to ``frames``."""
+        return np.pad(self.samples, (0, frames * N_SAMPLES_PER_TOKEN - len(self.samples)))
+
+    def runs(self) -> Runs:
+        """The frames that go on after the first layer's keys and values, and how many each stands for."""
+        return divide(self.kept, self.frames, self.spacing)
 
 
 def count_frames(num_samples: int) -> int:
