@@ -9,8 +9,8 @@ if __name__ == "__main__":
     print_speeds(
         snac_encoder.one_core,
         snac_encoder.two_cores,
-        *(partial(whisper_encoder.short_clips, size) for size in whisper_encoder.SIZES),
-        whisper_encoder.long_clips,
+        *(partial(whisper_encoder.smaller, size) for size in whisper_encoder.SMALLER),
+        whisper_encoder.large,
         whole_command.two_cores,
         stored_fields.one_core,
     )

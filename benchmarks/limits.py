@@ -38,6 +38,11 @@ def blas(library: str) -> Callable[[Any], float]:
     return run
 
 
+def all_three() -> dict[str, Callable[[Any], float]]:
+    """The limit and both libraries' products, for one process."""
+    return {"peak": peak(20), "numpy": blas("numpy"), "torch": blas("torch")}
+
+
 @numba.njit(nogil=True)
 def _multiply(x: np.ndarray, repeats: int) -> None:
     factor, term = element(x, 0), element(x, 1)

@@ -36,7 +36,8 @@ def snac_onnx(model: str, scratch: Path) -> Encode:
     snac.forward = lambda audio: tuple(snac.quantizer(snac.encoder(audio))[1])
     # The package's Snake is compiled with a reshape, which is exported wrongly.
     with patch("snac.layers.snake", lambda x, alpha: x + (alpha + 1e-9).reciprocal() * torch.sin(alpha * x).square()):
-        run = _onnx(snac, torch.zeros(1, 1, frame), scratch / "snac.onnx", dynamic_axes={"x": {2: "time"}})
+        _export(snac, torch.zeros(1, 1, frame), scratch / "snac.onnx", dynamic_axes={"x": {2: "time"}})
+    run = _onnx(scratch / "snac.onnx")
     return lambda clip: to_frames(
         [x[0] for x in run(np.pad(clip, (0, -len(clip) % frame))[None, None])], snac.vq_strides
     )
@@ -53,18 +54,32 @@ def transformers_whisper(model: str) -> Encode:
     return _whisper(model, lambda mel: encoder(mel).last_hidden_state)
 
 
-def whisper_onnx(model: str, scratch: Path) -> Encode:
-    """openai-whisper's module. transformers' module, and ONNX Runtime's fused attention, are both slower."""
+def export_whisper(model: str, scratch: Path) -> Path:
+    """Write openai-whisper's module for ONNX Runtime.
+
+    transformers' module, and ONNX Runtime's fused attention, are both slower.
+    """
     encoder = load_encoder(model)
-    run = _onnx(encoder, torch.zeros(1, encoder.conv1.in_channels, 3000), scratch / "whisper.onnx")
+    _export(encoder, torch.zeros(1, encoder.conv1.in_channels, 3000), scratch / "whisper.onnx")
+    return scratch / "whisper.onnx"
+
+
+def whisper_onnx(model: str, exported: Path) -> Encode:
+    run = _onnx(exported)
     return _whisper(model, lambda mel: torch.from_numpy(run(mel.numpy())[0]))
 
 
-def whisper_ctranslate2(model: str, scratch: Path) -> Encode:
+def convert_whisper(model: str, scratch: Path) -> str:
+    """Write the model for CTranslate2."""
     import ctranslate2
 
-    folder = ctranslate2.converters.TransformersConverter(model).convert(str(scratch / "ctranslate2"), force=True)
-    loaded = ctranslate2.models.Whisper(folder, compute_type="float32", intra_threads=torch.get_num_threads())
+    return ctranslate2.converters.TransformersConverter(model).convert(str(scratch / "ctranslate2"), force=True)
+
+
+def whisper_ctranslate2(model: str, converted: str, compute_type: str = "float32") -> Encode:
+    import ctranslate2
+
+    loaded = ctranslate2.models.Whisper(converted, compute_type=compute_type, intra_threads=torch.get_num_threads())
     view = ctranslate2.StorageView.from_array
     return _whisper(model, lambda mel: torch.tensor(np.asarray(loaded.encode(view(mel.numpy())))))
 
@@ -80,13 +95,16 @@ def _whisper(model: str, encoder: Callable[[torch.Tensor], torch.Tensor]) -> Enc
     return encode
 
 
-def _onnx(module: torch.nn.Module, example: torch.Tensor, path: Path, **options: Any) -> Callable[[np.ndarray], list]:
+def _export(module: torch.nn.Module, example: torch.Tensor, path: Path, **options: Any) -> None:
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # About tracing. The outputs are compared with the reference's.
+        torch.onnx.export(module, (example,), str(path), dynamo=False, opset_version=20, input_names=["x"], **options)
+
+
+def _onnx(path: Path) -> Callable[[np.ndarray], list]:
     import onnxruntime
 
     onnxruntime.disable_telemetry_events()
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # About tracing. The outputs are compared with the reference's.
-        torch.onnx.export(module, (example,), path, dynamo=False, opset_version=20, input_names=["x"], **options)
     settings = onnxruntime.SessionOptions()
     settings.intra_op_num_threads = torch.get_num_threads()
     session = onnxruntime.InferenceSession(path, settings, providers=["CPUExecutionProvider"])

@@ -13,7 +13,7 @@ from benchmarks.tables import Row, print_speeds
 from lhotse_ext import SnacExtractor, SnacExtractorConfig
 
 RATE = 24000
-GFLOP = 4.65  # Of matrix products, for a second of audio.
+GFLOP = 4.65  # Of the model's matrix products, for a second of audio. Our kernels need 3.99 for the same result.
 
 
 def ours(model: str, method: str) -> Callable:
@@ -21,20 +21,18 @@ def ours(model: str, method: str) -> Callable:
 
 
 def one_core(scratch: Path) -> Iterator[Row]:
-    clips, model = speech_clips(RATE), untrained_snac(scratch)
+    clips, model = speech_clips(RATE, 5), untrained_snac(scratch)
     encoders = {
         "ours": Contender(partial(ours, model, "encode")),
         "snac": Contender(partial(peers.snac_package, model)),
         "snac with tuned malloc": Contender(partial(peers.snac_package, model), TUNED_MALLOC),
         "ONNX Runtime": Contender(partial(peers.snac_onnx, model, scratch), TUNED_MALLOC),
     }
-    products = {name: Contender(partial(limits.blas, name)) for name in ("numpy", "torch")}
-    products["peak"] = Contender(partial(limits.peak, 20))
-    results = race(encoders | products, clips, rounds=5)
+    results = race(encoders | {"limits": Contender(limits.all_three)}, clips, rounds=3, warm_up=clips[:3])
 
     audio = sum(map(len, clips)) / RATE
     speeds = {name: audio / results[name].seconds for name in encoders}
-    rates = {name: sum(results[name].outputs) / results[name].seconds for name in products}
+    rates = {name: sum(results[name].outputs) / results[name].seconds for name in ("peak", "numpy", "torch")}
     equal = {
         name: np.concatenate(results[name].outputs) == np.concatenate(results["snac"].outputs) for name in encoders
     }

@@ -9,6 +9,8 @@ from typing import NamedTuple
 
 from lhotse_ext.models.cpu.vectors import LANES
 
+SPEED_HEADS = ("Work", "lhotse-ext", "Peers", "Ratio to the best", "Notes")
+
 
 class Row(NamedTuple):
     """One piece of work. Speeds are in ``unit``, and higher is better."""
@@ -44,7 +46,7 @@ def print_speeds(*benchmarks: Callable[[Path], Iterable[Row]]) -> None:
                 yield from (row.cells() for row in benchmark(Path(scratch)))
 
     print(machine())
-    print_table(["Work", "lhotse-ext", "Peers", "Ratio to the best", "Notes"], rows())
+    print_table(SPEED_HEADS, rows())
 
 
 def machine() -> str:

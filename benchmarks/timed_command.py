@@ -34,7 +34,7 @@ def load_and_check(load):
 
 
 for kind in (WhisperExtractor, SnacExtractor):
-    kind._load = timed(load_and_check(kind._load), "loading")
+    kind.load_model = timed(load_and_check(kind.load_model), "loading")
     kind._encode = timed(kind._encode, "computing")
 atexit.register(lambda: print(json.dumps(seconds)))
 run()

@@ -1,66 +1,162 @@
-"""Whisper's encoder on one core, in float32: ``python -m benchmarks.whisper_encoder [SIZE ...]``."""
+"""Whisper's encoder on one core, beside its peers: ``python -m benchmarks.whisper_encoder [SIZE ...]``."""
 
-import sys
-from collections.abc import Iterator
-from functools import partial
+import argparse
+from collections.abc import Callable, Iterator, Mapping
+from functools import cache, partial
 from pathlib import Path
+from typing import Any
+from unittest.mock import patch
 
 import numpy as np
 import torch
+from transformers import AutoTokenizer, WhisperForConditionalGeneration
+from transformers.utils import logging
 
-from benchmarks import peers
+from benchmarks import limits, peers
 from benchmarks.inputs import speech, speech_clips
-from benchmarks.race import TUNED_MALLOC, Contender, race
+from benchmarks.race import TUNED_MALLOC, Contender, Result, race
 from benchmarks.tables import Row, print_speeds
 from lhotse_ext import WhisperExtractor, WhisperExtractorConfig
+from lhotse_ext.models.sources import ModelSource
+from lhotse_ext.models.whisper import encoder
+from lhotse_ext.models.whisper.thinning import divide
+from lhotse_ext.models.whisper.windows import FULL, count_frames
 
 RATE = 16000
-SIZES = ("tiny", "base", "small")
+SMALLER = ("tiny", "base", "small")
+LARGE = "openai/whisper-large-v3-turbo"
+#: Our entries, with their settings.
+WINDOWS: dict[str, dict[str, Any]] = {
+    "`full`": {},
+    "`thin`": {"window": "thin"},
+    "`thin`, spacing 4": {"window": "thin", "spacing": 4},
+    "`fit`": {"window": "fit"},
+}
+PEERS = ("openai-whisper", "transformers", "ONNX Runtime", "CTranslate2")
+INT8 = "CTranslate2 int8"
 
 
-def ours(model: str, window: str = "full", backend: str = "auto") -> peers.Encode:
-    config = WhisperExtractorConfig(model, "cpu", window=window, backend=backend)
-    return partial(WhisperExtractor(config).encode, sampling_rate=RATE)
+def ours(model: str, **settings: Any) -> peers.Encode:
+    """The extractor, with its kernels loaded and checked."""
+    extractor = WhisperExtractor(WhisperExtractorConfig(model, "cpu", **settings))
+    extractor.encode_clips([])
+    return partial(extractor.encode, sampling_rate=RATE)
 
 
-def against_peers(size: str, clips: list[np.ndarray], scratch: Path, entries: dict[str, dict]) -> Iterator[Row]:
-    """A row for each of ``entries``: its name, and our settings. The first lists every peer."""
-    model = f"openai/whisper-{size}"
+def our_windows(model: str, names: list[str]) -> dict[str, peers.Encode]:
+    """An encoder for each of the named ``WINDOWS``, all on one copy of the weights."""
+    with patch.object(encoder, "load_encoder", cache(encoder.load_encoder)):
+        return {name: ours(model, **WINDOWS[name]) for name in names}
+
+
+def ours_and_limit(model: str, names: list[str]) -> dict[str, Callable]:
+    limit = limits.peak(10)
+    limit(None)  # The first call compiles it.
+    return our_windows(model, names) | {"limit": limit}
+
+
+def contenders(model: str, peer_names: list[str], our_names: list[str], scratch: Path) -> dict[str, Contender]:
+    """Models are converted here, so that the memory for it is given back before the race."""
+    converted = cache(partial(peers.convert_whisper, model, scratch))
     loaders = {
-        "openai-whisper": partial(peers.openai_whisper, model),
-        "transformers": partial(peers.transformers_whisper, model),
-        "ONNX Runtime": partial(peers.whisper_onnx, model, scratch),
-        "CTranslate2": partial(peers.whisper_ctranslate2, model, scratch),
+        "openai-whisper": lambda: partial(peers.openai_whisper, model),
+        "transformers": lambda: partial(peers.transformers_whisper, model),
+        "ONNX Runtime": lambda: partial(peers.whisper_onnx, model, peers.export_whisper(model, scratch)),
+        "CTranslate2": lambda: partial(peers.whisper_ctranslate2, model, converted()),
+        INT8: lambda: partial(peers.whisper_ctranslate2, model, converted(), "int8"),
     }
-    contenders = {name: Contender(load, TUNED_MALLOC) for name, load in loaders.items()}
-    contenders |= {name: Contender(partial(ours, model, **settings)) for name, settings in entries.items()}
-    results = race(contenders, clips, rounds=3)
+    others = {name: Contender(loaders[name](), TUNED_MALLOC) for name in peer_names}
+    return others | {"ours": Contender(partial(ours_and_limit, model, our_names))}
 
+
+def gflop(model: str, clip: np.ndarray, settings: Mapping[str, Any]) -> float:
+    """The multiply-adds, counted as two operations, that our layers need for a clip of at most 30 s."""
+    sizes, config = ModelSource(model, "").config(), WhisperExtractorConfig(**settings)
+    width, kept = sizes["d_model"], count_frames(len(clip))
+    frames = min(kept + 100, FULL) if config.window == "fit" else FULL
+    thinned = len(divide(kept, frames, config.spacing if config.window == "thin" else 1).middles)
+    between = [thinned] * (sizes["encoder_layers"] - 1)
+    total = kept * 6 * width * (2 * sizes["num_mel_bins"] + width)
+    for queries, keys in zip([*between, kept], [frames, *between], strict=True):
+        total += (20 * queries + 4 * keys) * width**2 + 4 * queries * keys * width
+    return total / 1e9
+
+
+def rows(title: str, model: str, clips: list[np.ndarray], results: dict[str, Result]) -> Iterator[Row]:
+    """A row for each of our entries, and one for int8. The first row lists every float32 peer."""
+    limit = results.pop("limit")
     speeds = {name: sum(map(len, clips)) / RATE / result.seconds for name, result in results.items()}
     states = {name: torch.from_numpy(np.concatenate(result.outputs)) for name, result in results.items()}
-    differences = {name: (each - states["openai-whisper"]).abs().max() for name, each in states.items()}
-    if max(differences[name] for name in loaders) > 0.05:
-        raise SystemExit(f"A peer gives other values than openai-whisper: {differences}")
-    others = {name: speeds[name] for name in loaders}
-    best = max(others, key=speeds.__getitem__)
-    for name, settings in entries.items():
-        notes = f"Within {differences[name]:.0e} of openai-whisper (the best peer: {differences[best]:.0e})"
-        if "window" in settings:
-            notes = f"Mean cosine {torch.cosine_similarity(states[name], states['openai-whisper']).mean():.3f}"
-        yield Row(f"Whisper {size}, {name}", speeds[name], others, notes)
+    others = {name: speeds[name] for name in PEERS if name in results}
+    reference, best = next(iter(others)), max(others, key=speeds.__getitem__)
+
+    def cosines(name: str) -> str:
+        cosine = torch.cosine_similarity(states[name], states[reference])
+        return f"cosine {cosine.mean():.4f}, first percentile {cosine.quantile(0.01):.3f}"
+
+    if strays := [name for name in others if (states[name] - states[reference]).abs().max() > 0.05]:
+        raise SystemExit(f"{strays[0]} gives other values than {reference}.")
+    for name in (name for name in WINDOWS if name in results):
+        rate = sum(gflop(model, clip, WINDOWS[name]) for clip in clips) / results[name].seconds
+        peak = sum(limit.outputs) / limit.seconds
+        notes = f"{rate / peak:.0%} of the limit of {peak:.0f} GFLOP/s; "
+        if WINDOWS[name]:
+            notes += cosines(name)
+        else:
+            notes += f"within {(states[name] - states[reference]).abs().max():.0e} of {reference}"
+        yield Row(f"Whisper {title}, {name}", speeds[name], others, notes)
         others = {best: speeds[best]}
+    if INT8 in results:
+        notes = f"The peer is {speeds[INT8] / speeds[best]:.2f} times as fast as {best}; its {cosines(INT8)}"
+        yield Row(f"Whisper {title}, `thin` beside int8", speeds["`thin`"], {INT8: speeds[INT8]}, notes)
 
 
-def short_clips(size: str, scratch: Path) -> Iterator[Row]:
-    count = 9 if size == "tiny" else 3  # The peers take seconds for a clip of the larger models.
-    return against_peers(size, speech_clips(RATE, count), scratch, {"`full`": {}, "`fit`": {"window": "fit"}})
+def smaller(size: str, scratch: Path) -> Iterator[Row]:
+    """Clips of 2 to 10 s and, for tiny, of 14 to 28 s too."""
+    model, clips, long_clips = f"openai/whisper-{size}", speech_clips(RATE, 3), []
+    if size == "tiny":
+        long_clips = np.split(speech(RATE)[: 63 * RATE], [14 * RATE, 35 * RATE])
+    field = contenders(model, [*PEERS, INT8], ["`full`", "`thin`", "`fit`"], scratch)
+    results = race(field, clips + long_clips, rounds={"tiny": 3, "base": 2, "small": 1}[size], warm_up=clips[:1])
+    yield from rows(size, model, clips, _part(results, slice(len(clips)), list(results)))
+    if long_clips:
+        part = _part(results, slice(len(clips), None), [*PEERS, "`full`", "limit"])
+        yield from rows(f"{size}, clips of 14-28 s", model, long_clips, part)
 
 
-def long_clips(scratch: Path) -> Iterator[Row]:
-    clips = np.split(speech(RATE)[: 63 * RATE], [14 * RATE, 35 * RATE])
-    entries = {"`full`, clips of 14-28 s": {}, "the same with `backend: kernels`": {"backend": "kernels"}}
-    return against_peers("tiny", clips, scratch, entries)
+def large(scratch: Path) -> Iterator[Row]:
+    """All the peers race on the first three layers, and the fastest goes on to the whole encoder.
+
+    A clip takes a peer half a minute and gigabytes, so the final has one round of three clips.
+    """
+    clips, stub = speech_clips(RATE, 3), str(scratch / "stub")
+    logging.set_verbosity_error()  # It would list the layers that are left out.
+    WhisperForConditionalGeneration.from_pretrained(LARGE, encoder_layers=3, decoder_layers=1).save_pretrained(stub)
+    AutoTokenizer.from_pretrained(LARGE).save_pretrained(stub)
+    results = race(contenders(stub, list(PEERS), ["`full`"], scratch), clips[1:2], rounds=2)
+    (heat,) = rows("large's first 3 layers", stub, clips[1:2], results)
+    yield heat
+
+    best = max(heat.peers, key=heat.peers.__getitem__)
+    field = contenders(LARGE, [best, INT8], ["`full`", "`thin`", "`thin`, spacing 4"], scratch)
+    yield from rows("large", LARGE, clips, race(field, clips, rounds=1, warm_up=[]))
+
+
+def _part(results: dict[str, Result], inputs: slice, names: list[str]) -> dict[str, Result]:
+    """The named results, as if only some of the inputs had been run."""
+    times = {name: results[name].times[:, inputs] for name in names}
+    return {
+        name: Result(float(np.median(each, axis=0).sum()), results[name].outputs[inputs], each)
+        for name, each in times.items()
+    }
+
+
+def main() -> None:
+    benchmarks = {size: partial(smaller, size) for size in SMALLER} | {"large": large}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("sizes", nargs="*", metavar="SIZE", default=list(benchmarks), help=", ".join(benchmarks))
+    print_speeds(*(benchmarks[size] for size in parser.parse_args().sizes))
 
 
 if __name__ == "__main__":
-    print_speeds(*(partial(short_clips, size) for size in sys.argv[1:] or SIZES), long_clips)
+    main()

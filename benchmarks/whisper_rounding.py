@@ -43,7 +43,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as scratch, torch.no_grad():
         encoders = {
             "openai-whisper": peers.openai_whisper(MODEL),
-            "ONNX Runtime": peers.whisper_onnx(MODEL, Path(scratch)),
+            "ONNX Runtime": peers.whisper_onnx(MODEL, peers.export_whisper(MODEL, Path(scratch))),
             **{f"`backend: {name}`": ours(MODEL, backend=name) for name in ("torch", "kernels")},
         }
         heads = ["Clips", "Encoder", "From float64: mean", "largest", "From openai-whisper: largest", "clips over 1e-3"]
