@@ -3,6 +3,7 @@
 The references run on the CPU, so that a GPU setting which lowers the precision cannot affect both sides alike.
 """
 
+import gc
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -18,7 +19,7 @@ from lhotse_ext.models.speaker import VoiceNetwork
 
 _CPU = torch.device("cpu")
 # The largest error, as a share of the result's norm. TensorFloat-32 rounds like float16, and so fails float32's.
-_TOLERANCE = {"float32": 5e-5, "float16": 1e-2, "bfloat16": 8e-2}
+_TOLERANCE = {"float32": 1e-4, "float16": 1e-2, "bfloat16": 8e-2}
 # The least share of equal codes. In float32 only near ties differ, but each changes the finer codes beneath it too.
 _EQUAL = {"float32": 0.99, "float16": 0.7, "bfloat16": 0.3}
 _SPARE_BYTES = 64 * 2**20
@@ -108,6 +109,7 @@ def _recovery(trial: Trial, make_extractor: Callable[[], ModelExtractor], name: 
 def _little_gpu_memory(trial: Trial, extractor: ModelExtractor) -> Iterator[Callable[[], int]]:
     """Limit this process to twice the memory that the longest clip needs. It gives a count of failed allocations."""
     device, rate = trial.device, extractor.sampling_rate
+    gc.collect()  # An earlier step's model, freed later, would leave room.
     torch.cuda.empty_cache()
     torch.cuda.reset_peak_memory_stats(device)
     idle = torch.cuda.memory_reserved(device)

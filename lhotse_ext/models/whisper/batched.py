@@ -1,6 +1,5 @@
 """Whisper's encoder in batched torch: for GPUs, for half precision, and where the CPU kernels do not apply."""
 
-import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -11,7 +10,7 @@ from whisper.model import AudioEncoder
 
 from lhotse_ext.models.devices import exact_inference, in_precision
 from lhotse_ext.models.transfers import download, upload
-from lhotse_ext.models.whisper.shapes import attend, attend_in_few_shapes, stem_frames
+from lhotse_ext.models.whisper.shapes import IGNORED, attend, attend_in_few_shapes, stem_frames
 from lhotse_ext.models.whisper.windows import FULL, Window, log_mel
 
 _GPU_BATCH_FRAMES = 16 * FULL
@@ -90,7 +89,7 @@ class BatchedEncoder:
 
         :return: ``(batch, 1, 1, keys)``, or None if it would be all zeros, which allows faster kernels.
         """
-        bias = _stack([np.log(each).astype(np.float32) for each in counts], -math.inf)
+        bias = _stack([np.log(each).astype(np.float32) for each in counts], IGNORED)
         return upload(bias, self._device)[:, None, None] if bias.any() else None
 
 

@@ -11,6 +11,8 @@ import torch.nn.functional as F
 
 from lhotse_ext.models.whisper.windows import FULL
 
+#: The bias for a key that only fills a batch up. It is finite, because some versions of cuDNN mishandle infinity.
+IGNORED = -1e4
 _STEM_STEP = 250
 _SHORT = 768  # Holds the frames that `thin` and `fit` keep for a clip of 10 s.
 _GROUP = 8  # Windows in one call of the attention. Those that are left over go singly.
@@ -35,7 +37,7 @@ def attend_in_few_shapes(
     query, key, value = _lengthen(query), _lengthen(key), _lengthen(value)
     if key.shape[1] > keys:
         bias = key.new_zeros(batch, 1, 1, keys) if bias is None else bias
-        bias = F.pad(bias, (0, key.shape[1] - keys), value=-math.inf)
+        bias = F.pad(bias, (0, key.shape[1] - keys), value=IGNORED)
 
     results, first = [], 0
     while first < batch:
