@@ -53,6 +53,10 @@ class Batches:
         """Return what is left without the first ``count`` items, which may end inside a batch."""
         return Batches(self.items[count:], np.concatenate(([0], self.bounds[self.bounds > count] - count)))
 
+    def without(self, places: np.ndarray) -> Batches:
+        """Return the batches without the items at these sorted places. A batch that loses all of its items goes."""
+        return Batches(np.delete(self.items, places), np.unique(self.bounds - places.searchsorted(self.bounds)))
+
     def reordered(self, order: np.ndarray) -> Batches:
         """Return the same batches, with batch ``order[i]`` in place ``i``."""
         sizes = self.sizes[order]
@@ -68,6 +72,10 @@ def fill_in_order(count: int, costs: Costs, budget: Budget, until: int, stops: n
     :param until: no batch starts at or after this item.
     :param stops: for a batch that starts at each item, the item at which it has to end.
     """
+    if budget.strict and stops is None and until > 1 and len(costs) == 1:
+        changes = np.diff(costs[0][0])
+        if (changes >= 0).all() or (changes <= 0).all():
+            return _fill_sorted(*costs[0], min(budget.max_cuts or count, count), until)
     ordinals = np.arange(1.0, count + 1)
     sizes: list[int] = []
     start, span = 0, 64
@@ -83,4 +91,24 @@ def fill_in_order(count: int, costs: Costs, budget: Budget, until: int, stops: n
             sizes.append(max(size, 1))
             start += sizes[-1]
         span = 2 * size + 16
+    return sizes
+
+
+def _fill_sorted(cost: np.ndarray, limit: float, most_cuts: int, until: int) -> list[int]:
+    """Do the same several times as fast for sorted costs, where a batch's longest item is its first or its last."""
+    with np.errstate(divide="ignore", over="ignore"):
+        room = np.minimum(np.floor(limit / cost), most_cuts)
+    # The quotient can round the other way from the product, which decides.
+    room[(room < most_cuts) & ((room + 1) * cost <= limit)] += 1
+    room[room * cost > limit] -= 1
+    # For each item, this is the size of a batch in which it is the longest.
+    capacity = np.maximum(room, 1).astype(np.int64)
+    is_descending = cost[0] > cost[-1]
+    earliest_start = np.arange(1, len(cost) + 1) - capacity
+    sizes: list[int] = []
+    start = 0
+    while start < until:
+        stop = min(start + capacity[start], len(cost)) if is_descending else earliest_start.searchsorted(start, "right")
+        sizes.append(int(stop) - start)
+        start += sizes[-1]
     return sizes

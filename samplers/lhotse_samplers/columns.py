@@ -116,7 +116,7 @@ def _field_frames(rows: Sequence[Row], durations: np.ndarray, number: int) -> np
 
 def _numbers(rows: Sequence[Any], name: str) -> np.ndarray:
     """Return an attribute of every row, with NaN for None."""
-    return np.array(list(map(attrgetter(name), rows)), dtype=np.float64)
+    return np.fromiter(map(attrgetter(name), rows), np.float64, len(rows))
 
 
 def _round_half_up(values: np.ndarray) -> np.ndarray:

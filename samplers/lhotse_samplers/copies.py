@@ -12,10 +12,15 @@ from lhotse_samplers.batches import Batches, fill_in_order
 from lhotse_samplers.budget import Budget, Costs
 
 
-def has_copies(run: Batches, ids: np.ndarray) -> bool:
-    """Whether any batch of ``run`` holds an id twice."""
-    keys = np.sort(ids + np.repeat(np.arange(len(run), dtype=np.uint64), run.sizes))
-    return bool((keys[1:] == keys[:-1]).any())
+def copies_in(run: Batches, ids: np.ndarray) -> np.ndarray:
+    """Return the places in ``run`` of the items whose id has come before in their batch."""
+    keys = ids + np.repeat(np.arange(len(run), dtype=np.uint64), run.sizes)
+    ordered = np.sort(keys)
+    repeated = ordered[1:][ordered[1:] == ordered[:-1]]
+    if not len(repeated):
+        return np.empty(0, dtype=np.int64)
+    places = np.flatnonzero(np.isin(keys, repeated))
+    return np.delete(places, np.unique(keys[places], return_index=True)[1])
 
 
 def first_repeats(ids: np.ndarray) -> np.ndarray:

@@ -104,9 +104,7 @@ class IndexedInput:
             used: list[np.ndarray] = []
             for number, ended in enumerate(position.earlier, start=1):
                 used.append(plan.items[: ended.cuts])
-                items = plan.items[ended.cuts :]
-                if stages[number].weighting != ended.weighting:
-                    items = self._draw_rest(stages[0], stages[number], epoch, np.concatenate(used))
+                items = self._draw_rest(plan.items[ended.cuts :], used, stages[: number + 1], epoch)
                 plan = self._batch(items, self._draw(stages[0], epoch), stages[number], epoch, number)
             return plan
 
@@ -154,8 +152,9 @@ class IndexedInput:
         items = permutation(len(kept), derive_key(key, attempt) if attempt else key)
         return items[kept[items]] if self.rejected else items
 
-    def _draw_rest(self, first: Settings, settings: Settings, epoch: int, used: np.ndarray) -> np.ndarray:
-        raise NotImplementedError("Only a mixture has weights that can change.")
+    def _draw_rest(self, left: np.ndarray, used: list[np.ndarray], stages: list[Settings], epoch: int) -> np.ndarray:
+        """Return the items for the last of ``stages``, given those that the others have used and left."""
+        return left
 
     def _count_from_trials(self, settings: Settings) -> int:
         return max(map(len, self._trials(settings, range(TRIAL_EPOCHS if settings.shuffle else 1))))

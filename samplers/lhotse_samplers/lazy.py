@@ -30,7 +30,7 @@ def is_jsonl_file(path: Path) -> bool:
 
 
 def indexable_parts(node: Any) -> list[Path | Sequence[Cut]] | None:
-    """The manifest files and lists of cuts that make up a CutSet, or None if it must be streamed."""
+    """Return the manifest files and lists of cuts that make up a CutSet, or None if it must be streamed."""
     if isinstance(node, CutSet):
         return indexable_parts(node.data)
     if isinstance(node, (list, tuple, dict)):
@@ -45,13 +45,13 @@ def indexable_parts(node: Any) -> list[Path | Sequence[Cut]] | None:
         if (child_parts := indexable_parts(child)) is None:
             return None
         parts += child_parts
-    if node.shuffle_iters:  # Lhotse reorders such a chain in place, differently in each process
+    if node.shuffle_iters:  # Lhotse reorders such a chain in place, differently in each process.
         parts.sort(key=lambda part: str(part) if isinstance(part, Path) else "")
     return parts or [[]]
 
 
 def replayable(node: Any, key: int, epoch: int) -> Iterable[Cut]:
-    """A copy of a lazy CutSet whose order depends on ``key`` and ``epoch`` alone.
+    """Return a copy of a lazy CutSet whose order depends on ``key`` and ``epoch`` alone.
 
     Lhotse's nodes count how often they were read and draw from shared generators. Left to that, ranks
     would disagree about the stream and a new process could not replay it.
@@ -65,7 +65,7 @@ def replayable(node: Any, key: int, epoch: int) -> Iterable[Cut]:
         fields[name] = replayable(fields[name], derive_key(key, name == "mix_in_cuts"), epoch)
     for name in fields.keys() & _INPUTS:
         children = fields[name]
-        if fields.get("shuffle_iters"):  # any earlier look at the CutSet has reordered them in place
+        if fields.get("shuffle_iters"):  # Any earlier look at the CutSet has reordered them in place.
             children = sorted(children, key=lambda child: str(getattr(child, "path", "")))
         fields[name] = [replayable(child, derive_key(key, i), epoch) for i, child in enumerate(children)]
     for name in fields.keys() & _PASS_COUNTERS:
@@ -95,8 +95,9 @@ def splits_itself(node: Any) -> bool:
 
 
 def process_seed(node: Any) -> str | None:
-    """A lazy CutSet's ``"trng"`` or ``"randomized"``: a seed that each process resolves for itself."""
-    return next((seed for each in _nodes(node) if isinstance(seed := vars(each).get("seed"), str)), None)
+    """Return a seed that each process resolves for itself, ``"trng"`` or ``"randomized"``, if the CutSet has one."""
+    seeds = (vars(each).get("seed") for each in _nodes(node))
+    return next((seed for seed in seeds if isinstance(seed, str)), None)
 
 
 def _nodes(node: Any) -> Iterator[Any]:

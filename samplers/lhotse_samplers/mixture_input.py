@@ -107,14 +107,16 @@ class MixtureInput(IndexedInput):
             if attempt:
                 key = derive_key("cuts", settings.seed, epoch, attempt)
                 pieces = [cuts[permutation(len(cuts), derive_key(key, i))] for i, cuts in enumerate(pieces)]
-            drawn.append(supply.passes.take(pieces))
+            drawn.append(supply.passes.take(supply.passes.spaced(pieces)))
         return _interleave(drawn)
 
-    def _draw_rest(self, first: Settings, settings: Settings, epoch: int, used: np.ndarray) -> np.ndarray:
-        """Return what is left of an epoch that began under ``first``, once ``settings`` have brought new weights."""
-        uses = np.bincount(used, minlength=self._starts[-1])
+    def _draw_rest(self, left: np.ndarray, used: list[np.ndarray], stages: list[Settings], epoch: int) -> np.ndarray:
+        """New weights move the points at which the epoch ends in the corpora, so the rest is drawn again."""
+        if stages[-1].weighting == stages[-2].weighting:
+            return left
+        uses = np.bincount(np.concatenate(used), minlength=self._starts[-1])
         drawn = []
-        for at_first, supply in zip(self._supplies(first), self._supplies(settings), strict=True):
+        for at_first, supply in zip(self._supplies(stages[0]), self._supplies(stages[-1]), strict=True):
             passes = supply.passes
             pieces = passes.unused(at_first.start_of(epoch), supply.start_of(epoch + 1), uses[passes.items])
             drawn.append(passes.take([cuts[is_unused] for cuts, is_unused in pieces]))

@@ -69,6 +69,22 @@ class Passes:
         cuts = np.concatenate([np.empty(0, dtype=np.int64), *pieces])
         return self.items[cuts], self.amounts[cuts]
 
+    def spaced(self, pieces: list[np.ndarray]) -> list[np.ndarray]:
+        """Put off the cuts with which a pass begins if the pass before it has just ended with them.
+
+        Where the corpus is large enough, a cut's uses are then a tenth of the pieces apart, and share no window.
+        """
+        gap = min(sum(map(len, pieces)) // 10 + 1, len(self.items) // 2)
+        if self._key is None or not gap:
+            return pieces
+        spaced = pieces[:1]
+        for cuts in pieces[1:]:
+            is_recent = np.zeros(len(self.items), dtype=bool)
+            is_recent[spaced[-1][-gap:]] = True
+            head = cuts[: 2 * gap]
+            spaced.append(np.concatenate((head[~is_recent[head]], head[is_recent[head]], cuts[2 * gap :])))
+        return spaced
+
     def _order(self, number: int) -> np.ndarray:
         if self._key is None:
             return np.arange(len(self.items))

@@ -13,11 +13,14 @@ import numpy as np
 
 from lhotse_samplers.batches import Batches, fill_in_order
 from lhotse_samplers.budget import Costs, Measure
-from lhotse_samplers.copies import batch_apart, first_repeats, has_copies
+from lhotse_samplers.copies import batch_apart, copies_in, first_repeats
 from lhotse_samplers.grouping import order_by_length
 from lhotse_samplers.hashing import derive_key, even_order, permutation
 from lhotse_samplers.packing import pack_rows
 from lhotse_samplers.position import MAX_REGROUPINGS, Settings
+
+
+_FEW_COPIES_A_BATCH = 0.04
 
 
 @dataclass(frozen=True)
@@ -90,9 +93,17 @@ class Planner:
         from_the_end = [(cost[met:][::-1], limit) for cost, limit in costs]
         sizes += fill_in_order(count - met, from_the_end, budget, until=count - met)
         run = Batches.of_sizes(np.concatenate((items[:met], items[met:][::-1])), sizes)
-        if self.ids_of and has_copies(run, self.ids_of(run.items)):
+        if self.ids_of is None or not len(copies := copies_in(run, self.ids_of(run.items))):
+            return run
+        if len(copies) > len(run) * _FEW_COPIES_A_BATCH:
             return batch_apart(items, self.ids_of(items), costs, budget)
-        return run
+
+        # A few ids met by chance. It is much quicker to batch those cuts again with the unfinished batch alone.
+        loose = np.union1d(copies, np.arange(run.bounds[-2], count))
+        items = run.items[loose]
+        items = items[order_by_length(items, self.measure, budget)]
+        again = batch_apart(items, self.ids_of(items), budget.costs(items, self.measure), budget)
+        return Batches.join([run.without(loose), again])
 
 
 def _windows(chunks: Iterable[np.ndarray], size: int) -> Iterator[np.ndarray]:

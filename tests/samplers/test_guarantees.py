@@ -5,9 +5,12 @@ import io
 import json
 import math
 
+import numpy as np
 import pytest
 import torch
 
+from lhotse_samplers.batches import fill_in_order
+from lhotse_samplers.budget import Budget
 from tests.samplers.kit import Scenario, flat, ids, run, sides_of, through_json
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*(alone exceeds|Too few cuts|saved options)")
@@ -112,3 +115,13 @@ def test_state_survives_torch_load_and_is_not_altered(seed, kind, tmp_path):
     resumed.load_state_dict(state)
     assert run(resumed) == expected[1:]
     assert state == untouched == through_json(state)
+
+
+@pytest.mark.parametrize("seed", SEEDS[:20])
+def test_the_quick_way_through_sorted_lengths_gives_the_plain_ways_batches(seed):
+    rng = np.random.default_rng(seed)
+    lengths = np.sort(rng.integers(0, rng.choice([3, 40, 200]), 300) / 10)[:: rng.choice([1, -1])]
+    limit = float(rng.choice([0.3, 2.1, 7, 60, 1e300]))
+    budget = Budget.from_options({"max_duration": limit, "max_cuts": [None, 5][seed % 2]}, 1)
+    quick = fill_in_order(300, [(lengths, limit)], budget, until=250)
+    assert quick == fill_in_order(300, [(lengths, limit)], budget, until=250, stops=np.full(300, 300))

@@ -70,6 +70,30 @@ def test_wrappers_resume_exactly(wrapped):
     assert run(resumed) == expected
 
 
+@pytest.mark.filterwarnings("ignore:Resuming with the saved options")
+@pytest.mark.parametrize(
+    "wrap",
+    [
+        lambda **limits: ZipSampler(*(CutPairsSampler(cuts, cuts, **limits) for cuts in (FIRST, SECOND))),
+        lambda **limits: BucketingSampler(BOTH, BOTH, sampler_type=CutPairsSampler, num_buckets=2, **limits),
+    ],
+)
+def test_wrapped_samplers_without_limits_take_the_saved_ones(wrap):
+    sampler, resumed = wrap(max_source_duration=20, shuffle=True, drop_last=True), wrap()
+    sampler.set_epoch(3)
+    expected = run(sampler)
+    run(sampler, 4)
+    resumed.load_state_dict(sampler.state_dict())
+    assert run(resumed) == expected[4:]
+    assert run(resumed) == expected
+
+
+@pytest.mark.filterwarnings("ignore:Nothing limits")
+def test_buckets_without_limits_are_one_batch_each():
+    batches = run(BucketingSampler(BOTH, sampler_type=SingleCutSampler, num_buckets=4))
+    assert len(batches) == 4 and sorted(flat(batches)) == sorted(ids(BOTH))
+
+
 def test_wrappers_in_icefall_order_give_the_remaining_cuts(wrapped):
     sampler, resumed = wrapped(), wrapped()
     done = run(sampler, 5)

@@ -44,7 +44,7 @@ def assert_even_use(counts, corpora=CORPORA):
 
 @pytest.mark.parametrize("by", SIZES)
 def test_every_epoch_meets_the_shares_and_uses_each_corpus_evenly(by):
-    sampler, counts = make(mixing={"by": by}), Counter()
+    sampler, counts = make(mixing={"by": by}, max_cuts=10), Counter()
     whole = sum(SIZES[by](cut) for cuts in CORPORA.values() for cut in cuts)
     for epoch in range(3):
         sampler.set_epoch(epoch)
@@ -59,7 +59,7 @@ def test_every_epoch_meets_the_shares_and_uses_each_corpus_evenly(by):
         assert_even_use(counts)
         for fifth in range(5):
             part = batches[fifth * len(batches) // 5 : (fifth + 1) * len(batches) // 5]
-            assert shares(part, by) == pytest.approx(WEIGHTS, abs=0.08)  # A fifth is only 30 batches.
+            assert shares(part, by) == pytest.approx(WEIGHTS, abs=0.06)
 
 
 def test_without_weights_every_cut_comes_once():
@@ -80,6 +80,13 @@ def test_grouping_keeps_padding_low_although_copies_are_apart():
     batches = list(make())
     padded = sum(len(batch) * max(cut.duration for cut in batch) for batch in batches)
     assert sum(cut.duration for batch in batches for cut in batch) > 0.94 * padded > 0.85 * 60 * len(batches)
+
+
+def test_ids_that_meet_by_chance_are_parted_without_a_loss():
+    corpora = {"a": timed_cuts(1500, 1, 9), "b": timed_cuts(1500, 1, 10)}
+    batches = list(make(None, corpora, max_duration=30))
+    assert uses(batches) == Counter((name, cut.id) for name, cuts in corpora.items() for cut in cuts)
+    assert all(len(set(b.ids)) == len(b) and len(b) * max(cut.duration for cut in b) <= 30 for b in batches)
 
 
 def test_the_users_cuts_are_not_changed_and_every_kind_is_named(tmp_path):
