@@ -2,55 +2,14 @@
 
 from __future__ import annotations
 
-import json
-import os
-import shutil
-import subprocess
-import sys
 import tempfile
 from collections.abc import Iterator
-from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple
 
 import click
 
-from benchmarks.sampling.corpus import write_manifest
+from benchmarks.sampling.runs import Bench, Entrant, timing
 from benchmarks.tables import print_table
-
-
-class Entrant(NamedTuple):
-    kind: str
-    paths: list[Path]
-    lhotse: Path | None = None
-
-
-@dataclass
-class Bench:
-    folder: Path
-    cuts: int
-    repeats: int
-
-    def manifest(self, side: str = "source", scale: int = 1, suffix: str = ".jsonl.gz") -> Path:
-        median, seed = {"source": (6, 0), "target": (9, 1)}[side]
-        count = self.cuts * scale
-        return write_manifest(self.folder / f"{side}-{count}{suffix}", count, median, seed)
-
-    def run(self, case: str, kind: str, paths: list[Path], lhotse: Path | None = None) -> dict:
-        """One measurement in a new process, optionally with another Lhotse first on its path."""
-        cache = self.folder / f"cache-{kind}-{paths[0].name}"
-        env = {**os.environ, "LHOTSE_SAMPLERS_CACHE": str(cache)}
-        if lhotse:
-            env["PYTHONPATH"] = str(lhotse)
-        if case == "first_read" and cache.exists():
-            shutil.rmtree(cache)
-        command = [sys.executable, "-m", "benchmarks.sampling.cases", case, kind, *map(str, paths)]
-        return json.loads(subprocess.run(command, env=env, check=True, stdout=subprocess.PIPE).stdout)
-
-    def race(self, case: str, *entrants: Entrant) -> list[dict]:
-        """Each entrant's best run. They take turns, so that a slow spell of the machine hits them all."""
-        rounds = [[self.run(case, *entrant) for entrant in entrants] for _ in range(self.repeats)]
-        return [min(runs, key=lambda result: result["seconds"]) for runs in zip(*rounds, strict=True)]
 
 
 def quality(bench: Bench) -> Iterator[list[str]]:
@@ -74,14 +33,7 @@ def speed(bench: Bench, lhotse2: Path | None) -> Iterator[list[str]]:
             peers["The same against Lhotse 2 with its own index"] = Entrant("lhotse-indexed", [plain], lhotse2)
         ours, *results = bench.race(case, Entrant("ours", [bench.manifest()]), *peers.values())
         for label, peer in zip(peers, results, strict=True):
-            yield [label, _timing(ours), _timing(peer), f"{peer['seconds'] / ours['seconds']:.1f}x"]
-
-
-def _timing(result: dict) -> str:
-    text = f"{result['seconds']:.3f} s"
-    if "exact" in result:
-        text += f" ({'exact' if result['exact'] else 'NOT exact'}, state of {result['state_bytes']:,} bytes)"
-    return text
+            yield [label, timing(ours), timing(peer), f"{peer['seconds'] / ours['seconds']:.1f}x"]
 
 
 def scaling(bench: Bench) -> Iterator[list[str]]:
