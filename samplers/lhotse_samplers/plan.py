@@ -19,7 +19,7 @@ from lhotse_samplers.hashing import derive_key, even_order, permutation
 from lhotse_samplers.packing import pack_rows
 from lhotse_samplers.position import MAX_REGROUPINGS, Settings
 
-
+#: Up to this many copies for each batch of a window count as ids that met by chance.
 _FEW_COPIES_A_BATCH = 0.04
 
 
