@@ -1,13 +1,16 @@
-"""Looking into folders that may hold millions of files, without keeping a list of them."""
+"""Looking into folders that may hold millions of files, in little memory."""
 
 import os
 from collections.abc import Iterator
 from functools import cached_property
+from itertools import chain
 from pathlib import Path
 
 from lhotse_ext.corpora.compact import CompactMap
 from lhotse_ext.corpora.names import fold_case, has_audio_suffix, is_visible, split_audio_suffix
 from lhotse_ext.errors import DataError
+
+_NAMES_IN_RUN = 1000
 
 
 class Folder:
@@ -18,7 +21,7 @@ class Folder:
 
     def names(self) -> Iterator[str]:
         """The names of all its files, in no particular order."""
-        return self._list(folders=False)
+        return chain.from_iterable(run.split("/") for run in self._listing[1])
 
     def audio_names(self) -> Iterator[str]:
         """The names of its audio files, in no particular order."""
@@ -27,7 +30,7 @@ class Folder:
     @cached_property
     def subfolders(self) -> list[Path]:
         """Its folders, sorted by name."""
-        return [self.path / name for name in sorted(self._list(folders=True))]
+        return [self.path / name for name in sorted(self._listing[0])]
 
     @cached_property
     def files(self) -> list[Path]:
@@ -62,13 +65,23 @@ class Folder:
                 stems.add(fold_case(stem))
         return stems
 
-    def _list(self, *, folders: bool) -> Iterator[str]:
+    @cached_property
+    def _listing(self) -> tuple[list[str], list[str]]:
+        """The names of the folders, and those of the files, which are joined in runs to save memory."""
+        folders, runs, run = [], [], []
         try:
             with os.scandir(self.path) as entries:
                 for entry in entries:
+                    if not is_visible(entry.name):
+                        continue
                     # Asked of a link that leads in a circle, is_dir() raises.
-                    is_folder = os.path.isdir(entry) if entry.is_symlink() else entry.is_dir()  # noqa: PTH112
-                    if is_folder == folders and is_visible(entry.name):
-                        yield entry.name
+                    if os.path.isdir(entry) if entry.is_symlink() else entry.is_dir():  # noqa: PTH112
+                        folders.append(entry.name)
+                    else:
+                        run.append(entry.name)
+                    if len(run) == _NAMES_IN_RUN:
+                        runs.append("/".join(run))
+                        run.clear()
         except OSError as error:
             raise DataError(f"Cannot list {self.path}: {error.strerror}. Check its permissions.") from None
+        return folders, [*runs, "/".join(run)] if run else runs

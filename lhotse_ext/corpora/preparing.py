@@ -58,7 +58,7 @@ def write_corpus(scan: CorpusScan, output_dir: Path) -> dict[str, PartSummary]:
     """Write the manifests and the list of rejections, and say what each part holds."""
     _check_call(scan, output_dir)
     stored = ((reader.part, cut.to_dict()) for reader in scan.stored for cut in checked_cuts(reader.open()))
-    parts = _write_parts(chain(scan.rows(), stored), output_dir)
+    parts = _write_parts(chain(scan.rows(), stored), output_dir, plain=not scan.stored)
     with writing_in(output_dir):
         write_rejections(output_dir, scan.rejected)
     return parts
@@ -72,13 +72,16 @@ def staged_corpus(corpus: str | Path, options: CorpusOptions | None, output_dir:
     """
     scan = CorpusScan(corpus, options, user_path(output_dir))
     with tempfile.TemporaryDirectory(prefix="lhotse-ext-") as folder:
-        written = _write_parts(scan.rows(), Path(folder))
+        written = _write_parts(scan.rows(), Path(folder), plain=True)
         parts = {part: open_cuts(summary.manifest) for part, summary in written.items()}
         yield Corpus(parts | {reader.part: reader.open() for reader in scan.stored}, scan.rejected)
 
 
-def _write_parts(rows: Iterable[tuple[str, CutRow]], folder: Path) -> dict[str, PartSummary]:
-    """The folder is created at the first row, and no manifest is replaced before the last."""
+def _write_parts(rows: Iterable[tuple[str, CutRow]], folder: Path, plain: bool) -> dict[str, PartSummary]:
+    """The folder is created at the first row, and no manifest is replaced before the last.
+
+    :param plain: whether the rows hold only JSON's own types, which those of stored cuts may not.
+    """
     parts: dict[str, PartSummary] = {}
     writers: dict[str, Callable[[CutRow], object]] = {}
     with ExitStack() as files:
@@ -92,7 +95,7 @@ def _write_parts(rows: Iterable[tuple[str, CutRow]], folder: Path) -> dict[str, 
                         "If these are not its splits, pass --column split= or leave out --split-by-folder."
                     )
                 parts[part] = PartSummary(manifest_path(folder, part))
-                writers[part] = files.enter_context(writing_jsonl(parts[part].manifest))
+                writers[part] = files.enter_context(writing_jsonl(parts[part].manifest, plain))
             writers[part](row)
             parts[part].add(row)
         refuse_other_manifests(folder, parts)

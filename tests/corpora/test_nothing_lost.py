@@ -106,6 +106,10 @@ def test_a_normalised_text_is_no_stray(read, row):
     assert read(f"a1|It is late.|It is late.\na2|{row}\na3|It rained.|It rained.\n").rejected == []
 
 
+def test_a_speaker_with_a_full_stop_is_no_stray(read):
+    assert read("id|text|speaker\na1|It is late|ann.\na2|Nobody came|ann\na3|It rained|ann\n").rejected == []
+
+
 @pytest.mark.parametrize(
     ("labels", "speaker", "language"),
     [("|ZH", None, "ZH"), ("yue", None, "yue"), ("|CY", None, "CY"), ("JB|EN", "JB", "EN"), ("JB", "JB", None)],

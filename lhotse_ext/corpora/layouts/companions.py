@@ -104,4 +104,6 @@ def subtitle_language(path: Path) -> str | None:
 
 def _suffix_of(name: str) -> str | None:
     lower = name.lower()
-    return next(suffix for suffix in _SUFFIXES if lower.endswith(suffix)) if lower.endswith(_SUFFIXES) else None
+    if not lower.endswith(_SUFFIXES):
+        return None
+    return next(filter(lower.endswith, _SUFFIXES))

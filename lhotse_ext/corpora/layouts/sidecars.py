@@ -42,7 +42,7 @@ class Sidecars(Reader):
     @classmethod
     def in_folder(cls, folder: Folder) -> Sequence[Reader]:
         # Beside a table, subtitles and JSON files are more likely what it was made from.
-        transcribed = _have_text(folder.path, CorpusOptions(), only_plain=bool(likely_tables(folder)))
+        transcribed = _have_text(ClipTree(folder.path), CorpusOptions(), only_plain=bool(likely_tables(folder)))
         if tables_in(folder):
             counts = Counter(transcribed)
             if counts[True] <= counts[False]:
@@ -57,7 +57,7 @@ class Sidecars(Reader):
         tree = ClipTree(root)
         if options.columns and not any(_has_json(tree)):
             raise ConfigError(f"--column does not apply to {self.path}, which has no table or JSON. Leave it out.")
-        needs_text = any(_have_text(root, options))
+        needs_text = any(_have_text(tree, options))
         if not needs_text:
             _log.warning(f"{self.path} has no table, and no transcripts for its audio, so the cuts get no text.")
         ids = FileIds(tree.audio_paths(), root)
@@ -83,9 +83,9 @@ class BareAudio(Sidecars):
         return []
 
 
-def _have_text(root: Path, options: CorpusOptions, *, only_plain: bool = False) -> Iterator[bool]:
+def _have_text(tree: ClipTree, options: CorpusOptions, *, only_plain: bool = False) -> Iterator[bool]:
     """For each audio file, whether a file of its name gives it a text."""
-    for folder, companions in ClipTree(root).folders():
+    for folder, companions in tree.folders():
         for name in folder.audio_names():
             if companions.find(name, TEXT_SUFFIXES if only_plain else TEXT_SUFFIXES + SUBTITLE_SUFFIXES):
                 yield True

@@ -6,6 +6,7 @@ lacks. No one sign proves that, so the row is compared with the others.
 
 import re
 import unicodedata
+from collections import Counter
 
 from lhotse_ext.corpora.tables.guessing import is_phrase, is_prose
 from lhotse_ext.corpora.tables.rows import CorpusTable, Row
@@ -28,8 +29,9 @@ class StrayDelimiterCheck:
     def __init__(self, table: CorpusTable, column: int, versions: list[int]) -> None:
         self._table, self._column = table, column
         self._next_is_version = column + 1 in versions
-        self._next_values = [cell for row in table.sample if (cell := row.cell(column + 1))]
-        self._next_is_label = len(self._next_values) > 1 and not is_prose(self._next_values)
+        next_values = [cell for row in table.sample if (cell := row.cell(column + 1))]
+        self._next_is_label = len(next_values) > 1 and not is_prose(next_values)
+        self._uses = Counter(value.rstrip(".") for value in next_values)
         # A sign means nothing in a table where most rows show it.
         rows = table.sample[:: len(table.sample) // 200 + 1]
         signs = [self._signs(row) for row in rows if row.cell(column + 1)]
@@ -44,7 +46,8 @@ class StrayDelimiterCheck:
         if not (is_odd or self._next_is_version):
             return  # Most rows end here, which saves splitting them into words.
         certain, *hints = (shown and telling for shown, telling in zip(self._signs(row), self._telling, strict=True))
-        if (certain or sum(hints) > 1) and self._next_values.count(after) < 2:
+        # A value that other rows have too, such as a speaker's name, belongs where it is.
+        if (certain or sum(hints) > 1) and self._uses[after.rstrip(".")] < 2:
             raise DataError(
                 f"the text seems to go on after a {self._table.delimiter!r}, with {after[:40]!r}. If it does, remove "
                 "that character, or enclose the text in double quotes."
