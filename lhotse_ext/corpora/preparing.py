@@ -14,7 +14,8 @@ from lhotse import CutSet
 
 from lhotse_ext.corpora.corpus import Corpus
 from lhotse_ext.corpora.entries import CutRow
-from lhotse_ext.corpora.layouts.lhotse_cuts import SharFolder
+from lhotse_ext.corpora.layouts.lhotse_cuts import CutManifest, SharFolder
+from lhotse_ext.corpora.layouts.libriheavy import LibriHeavy
 from lhotse_ext.corpora.options import CorpusOptions
 from lhotse_ext.corpora.reading import CorpusScan
 from lhotse_ext.corpora.summary import PartSummary
@@ -105,10 +106,10 @@ def _write_parts(rows: Iterable[tuple[str, CutRow]], folder: Path, plain: bool) 
 def _check_call(scan: CorpusScan, output_dir: Path) -> None:
     if output_dir.exists() and not output_dir.is_dir():
         raise ConfigError(f"{output_dir} is a file. Give a folder to write to.")
-    for reader in scan.stored:
+    for reader in scan.readers:
         if isinstance(reader, SharFolder):
             raise ConfigError(f"{reader.path} is a Shar folder and needs no preparing. Give it to extract.")
-        if reader.path.parent.resolve() == output_dir.resolve():
+        if isinstance(reader, CutManifest | LibriHeavy) and reader.path.parent.resolve() == output_dir.resolve():
             raise ConfigError(
                 f"{reader.path} would be both read and written. Choose another output folder, or to "
                 "prepare the corpus afresh, remove that file."

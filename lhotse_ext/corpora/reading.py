@@ -51,11 +51,10 @@ class CorpusScan:
     def __init__(self, corpus: str | Path, options: CorpusOptions | None, output_dir: Path | None = None) -> None:
         self._options, self._output_dir = options or CorpusOptions(), output_dir
         self._path = local_corpus(corpus, self._options.subset)
-        readers = find_readers(self._path)
-        _refuse_unused(self._options, readers)
-        self._readers = [reader for reader in readers if not isinstance(reader, StoredCuts)]
+        self.readers = find_readers(self._path)
+        _refuse_unused(self._options, self.readers)
         #: The parts that are cuts already. :meth:`rows` leaves them out.
-        self.stored = [reader for reader in readers if isinstance(reader, StoredCuts)]
+        self.stored = [reader for reader in self.readers if isinstance(reader, StoredCuts)]
         #: What :meth:`rows` has rejected so far.
         self.rejected: list[Rejection] = []
 
@@ -67,14 +66,14 @@ class CorpusScan:
         tally = AudioTally()
         empty = []
         with tqdm(desc="Reading the corpus", unit=" rows", unit_scale=True, delay=2, disable=None) as progress:
-            for reader in self._readers:
+            for reader in (each for each in self.readers if not isinstance(each, StoredCuts)):
                 is_empty = True
                 for row in self._rows_of(reader, tally, progress):
                     is_empty = False
                     yield row
                 if is_empty:
                     empty.append(reader)
-        if len(empty) == len(self._readers) and not self.stored:
+        if len(empty) == len(self.readers):
             if self.rejected:
                 raise DataError(f"Nothing in {self._path} is usable. {describe_rejections(self.rejected)}")
             raise DataError(f"{empty[0].path} has no rows of data. Export or download it again.")

@@ -148,6 +148,8 @@ def test_libriheavy_gets_the_books_text(lay_out, tmp_path, column):
         assert corpus.parts[""][0].load_audio().shape == (1, 16000)
         check_rejections(corpus, {"mute": "texts are empty", "gone": "no audio file"})
     assert read_corpus(tmp_path / "out0").parts[""].is_lazy
+    with pytest.raises(ConfigError, match="both read and written"):
+        prepare(root, root)
 
 
 def test_an_unknown_layout_lists_the_known_ones(lay_out):
