@@ -5,6 +5,7 @@ scans the archive for every read. We keep the member's offset in ``cut.custom`` 
 """
 
 import os
+import re
 import tarfile
 from collections.abc import Iterator
 from functools import lru_cache
@@ -14,6 +15,9 @@ from lhotse_ext.errors import DataError
 
 #: The entry of ``cut.custom`` that holds :attr:`Member.offset`. It only saves time: a wrong value is noticed.
 OFFSET_KEY = "tar_offset"
+
+#: The header of a regular file (type 0) whose name has no separate prefix.
+_USUAL_HEADER = re.compile(rb"(?P<name>.{100}).{24}(?P<size>[0-7]{11}).{21}0.{100}ustar.{83}\0", re.DOTALL)
 
 
 class Member(NamedTuple):
@@ -57,7 +61,10 @@ def scan_members(file: BinaryIO, offset: int = 0) -> Iterator[Member]:
                     raise DataError(f"it is cut short in {entry.name}")
                 if not entry.isdir():
                     is_plain = entry.isfile() and not entry.issparse()
-                    yield Member(entry.name, entry.offset, entry.offset_data, entry.size, is_plain)
+                    # Extended headers matter to us only if the name or the size does not fit the last header.
+                    fits = entry.name.isascii() and len(entry.name) <= tarfile.LENGTH_NAME and entry.size < 8**11
+                    header = entry.offset_data - tarfile.BLOCKSIZE if fits and is_plain else entry.offset
+                    yield Member(entry.name, header, entry.offset_data, entry.size, is_plain)
             end = archive.offset
     except tarfile.TarError as error:
         raise DataError(f"it is damaged, or is not a tar ({error})") from error
@@ -76,9 +83,9 @@ def find_member(file: BinaryIO, tar: str, name: str, offset: int | None = None) 
     :param offset: where the member was when the cut was made. If it is not there, the tar is scanned.
     :raises DataError: there is no such member.
     """
-    if isinstance(offset, int) and offset >= 0:
+    if isinstance(offset, int) and 0 <= offset < 1 << 62:
         try:
-            member = next(scan_members(file, offset), None)
+            member = _usual_member(file, name, offset) or next(scan_members(file, offset), None)
         except DataError:  # The scan below tells a damaged tar from one that was packed anew.
             member = None
         if member and member.name == name and member.is_plain:
@@ -88,6 +95,16 @@ def find_member(file: BinaryIO, tar: str, name: str, offset: int | None = None) 
     if name not in members:
         raise DataError(f"{tar} does not hold {name}{problem}. Restore the tar, or run `lhotse-ext prepare` again.")
     return members[name]
+
+
+def _usual_member(file: BinaryIO, name: str, offset: int) -> Member | None:
+    """The member at ``offset``, if it is whole and one header says all. tarfile would add a twentieth to each read."""
+    file.seek(offset)
+    header = _USUAL_HEADER.match(file.read(tarfile.BLOCKSIZE))
+    if not header or header["name"].rstrip(b"\0").decode("latin-1") != name:
+        return None
+    start, size = offset + tarfile.BLOCKSIZE, int(header["size"], 8)
+    return Member(name, offset, start, size) if start + size <= file.seek(0, os.SEEK_END) else None
 
 
 @lru_cache(8)

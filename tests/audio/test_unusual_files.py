@@ -66,6 +66,7 @@ def test_a_streamed_file_is_read_whole(tmp_path, monkeypatch, form, subtype, bef
         ("WAV", lambda wav: wav + bytes(10000)),
         *[(form, lambda content: ID3 + content) for form in ("WAV", "FLAC", "MP3")],
         *[(form, lambda content: content + ID3V1) for form in ("WAV", "FLAC", "MP3", "OGG")],
+        ("MP3", lambda mp3: ID3 + replaced(mp3, mp3.index(b"Xing") + 12, struct.pack(">I", len(ID3 + mp3)))),
         ("MP3", lambda mp3: mp3 + b"APETAGEX" + np.random.default_rng(0).bytes(30000)),
     ],
 )

@@ -47,15 +47,17 @@ def inspect_mp3(span: Span, decoder: Decoder) -> Inspection:
     if start is None:  # The file is very short or has a free bit rate, so its frames cannot be found.
         if not reaches_last_sample(decoder):
             raise truncated(span)
-    elif start.first_frame + start.stated_bytes > span.size:
-        raise truncated(span)
     elif not start.stated_frames:
+        if start.stated_bytes > span.size:
+            raise truncated(span)
         header = header._replace(num_samples=_untagged_length(span, start, decoder))
     elif not _ends_as_stated(span, start):
         frames = walk_frames(span, start.first_audio, start.stream)
         if frames.is_mixed or frames.total > start.stated_frames + _SLACK_FRAMES:
             raise overlong(span)
-        if frames.total < start.stated_frames and not (start.stated_bytes and reaches_last_sample(decoder)):
+        # Encoders differ on whether either number counts the tags, so one of them alone proves nothing.
+        has_all_bytes = 0 < start.stated_bytes <= span.size - start.first_frame
+        if frames.total < start.stated_frames and not (has_all_bytes and reaches_last_sample(decoder)):
             raise truncated(span)
     return Inspection(header, "mp3", run_in=_RUN_IN_SAMPLES)
 

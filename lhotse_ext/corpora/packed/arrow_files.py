@@ -43,7 +43,7 @@ class ArrowFile:
 
     def rows(self) -> Iterator[dict[str, Any] | ValueError]:
         """Each row without its bytes, or why it is unreadable. Of an audio column, only ``audio.path`` is given."""
-        wanted = []
+        wanted: list[tuple[str, str | None]] = []
         for field in self._schema:
             members = self._members(field)
             if "bytes" not in members and field.name not in self.audio_columns and not self._is_binary(field):
@@ -56,10 +56,7 @@ class ArrowFile:
         labels = {name: names for name, _ in wanted if (names := self._feature(name).get("names"))}
         for columns in self._batches(wanted):
             for row in _python_rows(self._arrow.table({name: self._plain(each) for name, each in columns.items()})):
-                for name, names in labels.items() if isinstance(row, dict) else ():  # A ClassLabel holds numbers.
-                    if isinstance(row[name], int):
-                        row[name] = names[row[name]] if 0 <= row[name] < len(names) else None
-                yield row
+                yield _with_label_names(row, labels) if isinstance(row, dict) else row
 
     def audio(self, column: str) -> Iterator[bytes | None]:
         """The content of each row's file. Samples that are stored as numbers become a WAV file."""
@@ -158,6 +155,14 @@ def _python_rows(table: Any) -> list[Any]:
         if table.num_rows == 1:
             return [ValueError(f"a value is unreadable ({error}). Correct it.")]
         return [row for index in range(table.num_rows) for row in _python_rows(table.slice(index, 1))]
+
+
+def _with_label_names(row: dict[str, Any], labels: dict[str, list[str]]) -> dict[str, Any]:
+    """A ``ClassLabel`` column holds numbers, which stand for names. A number out of range means no label."""
+    for column, names in labels.items():
+        if isinstance(number := row.get(column), int):
+            row[column] = names[number] if 0 <= number < len(names) else None
+    return row
 
 
 def _as_wav(audio: dict[str, Any]) -> bytes | None:

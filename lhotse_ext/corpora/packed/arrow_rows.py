@@ -8,6 +8,7 @@ from typing import Any
 
 from lhotse_ext.corpora.entries import Clip
 from lhotse_ext.corpora.locating import as_posix
+from lhotse_ext.corpora.metadata import flatten
 from lhotse_ext.corpora.names import split_audio_suffix
 from lhotse_ext.corpora.packed.arrow_files import ArrowFile
 from lhotse_ext.corpora.packed.codes import looks_like_codes, store_codes
@@ -87,7 +88,7 @@ def _sample(file: ArrowFile, number: int, row: dict[str, Any] | ValueError, code
     paths = {column: str(row.get(f"{column}.path") or "") for column in (*file.audio_columns, *code_columns)}
     file_name = posixpath.basename(as_posix(next(filter(None, paths.values()), unique_name)))
     name = str(values.pop(KEY_COLUMN, None) or split_audio_suffix(file_name)[0])
-    return Sample(place, name, unique_name, values, dict(paths))
+    return Sample(place, name, unique_name, flatten(values), dict(paths))
 
 
 def _copied_clips(path: Path, column: str) -> dict[int, Clip | DataError]:

@@ -11,9 +11,9 @@ from typing import Any
 from lhotse_ext.corpora.compact import CompactMap
 from lhotse_ext.corpora.entries import END_TOLERANCE, Clip, Entry
 from lhotse_ext.corpora.locating import AudioFinder
-from lhotse_ext.corpora.metadata import flatten
+from lhotse_ext.corpora.metadata import kept_values
 from lhotse_ext.corpora.options import CorpusOptions
-from lhotse_ext.corpora.packed.roles import AUDIO_ROLES, KEY_COLUMN, assign_packed_roles
+from lhotse_ext.corpora.packed.roles import AUDIO_ROLES, KEY_COLUMN, assign_packed_roles, role_of
 from lhotse_ext.corpora.tables.columns import Roles
 from lhotse_ext.corpora.tables.jsonrows import table_of_records
 from lhotse_ext.corpora.tables.reading import RowReader
@@ -23,6 +23,7 @@ from lhotse_ext.errors import DataError
 #: The rules of tables know audio by the name of its file, so packed audio gets such a name in its column.
 _PACKED_CELL = re.compile(r"<packed (\d+)>\.wav")
 _EXAMPLES = 500
+_MOST_COLUMNS = 300
 
 _log = logging.getLogger(__name__)
 
@@ -36,7 +37,7 @@ class Sample:
     #: Its id if no column gives one, and the id to use if an earlier sample has taken that.
     name: str
     unique_name: str
-    #: The columns that hold no audio.
+    #: The columns that hold no audio, with nested keys spelled out.
     values: dict[str, Any] = field(default_factory=dict)
     #: The columns that do. A string is a path that has yet to be found.
     audio: dict[str, Clip | DataError | str] = field(default_factory=dict)
@@ -69,9 +70,8 @@ class SampleReader:
         """
         novel = []
         for sample in samples:
-            columns = {*flatten(sample.values), *sample.audio}
-            if not sample.problem and not columns <= self._columns:
-                self._columns |= columns
+            if not sample.problem and (new := self._new_columns(sample)):
+                self._columns.update(new)
                 self._audio_columns += [column for column in sample.audio if column not in self._audio_columns]
                 novel.append(sample)
         if not novel:
@@ -109,20 +109,30 @@ class SampleReader:
             if sample.problem or not rows:
                 yield Entry(sample.name, sample.place, {}, split, sample.problem)
             else:
-                yield self._finished(rows.read_sample(sample, next(cells), split))
+                yield self._finished(rows.read_sample(sample, next(cells), split), sample)
+
+    def _new_columns(self, sample: Sample) -> list[str]:
+        """JSON may have keys without end, such as words. Past a limit, only those that could have a role count."""
+        new = [column for column in (*sample.audio, *sample.values) if column not in self._columns]
+        room, chosen = _MOST_COLUMNS - len(self._columns), self._options.columns.values()
+        return [each for index, each in enumerate(new) if index < room or role_of(each) or each in chosen]
 
     def _records(self) -> Iterator[tuple[int, dict[str, Any]]]:
         cells = {column: f"<packed {index}>.wav" for index, column in enumerate(self._audio_columns)}
         for number, sample in enumerate(self._batch, start=1):
-            yield number, {**sample.values, **cells, KEY_COLUMN: sample.name}
+            values = {column: value for column, value in sample.values.items() if column in self._columns}
+            yield number, {**values, **cells, KEY_COLUMN: sample.name}
 
     def _exists(self, cell: str) -> bool:
         return bool(_PACKED_CELL.fullmatch(cell)) or self._finder.exists(cell)
 
-    def _finished(self, entry: Entry) -> Entry:
+    def _finished(self, entry: Entry, sample: Sample) -> Entry:
+        surplus = {column: value for column, value in sample.values.items() if column not in self._columns}
         times_are_chosen = any(role.endswith(("start", "end")) for role in self._options.columns)
         for side, clip in entry.clips.items():
             clip.file_id = f"{entry.id}-{side}" if side else entry.id
+            if surplus:
+                clip.custom = kept_values(surplus) | clip.custom
             for column in (*self._audio_columns, KEY_COLUMN):  # Their cells were our own making.
                 if isinstance(clip.custom.get(column), str):
                     del clip.custom[column]

@@ -8,6 +8,7 @@ from typing import Any
 
 from lhotse_ext.audio.tars import Member
 from lhotse_ext.corpora.lines import MAX_LINE_BYTES
+from lhotse_ext.corpora.metadata import flatten
 from lhotse_ext.corpora.names import has_audio_suffix, is_paperwork, is_visible, meaning_of
 from lhotse_ext.corpora.packed.members import OpenTar
 from lhotse_ext.corpora.packed.samples import Sample
@@ -115,8 +116,8 @@ def _read_text(tar: OpenTar, member: Member, encoding: str | None) -> str:
 def _parse_json(member: Member, text: str) -> dict[str, Any]:
     try:
         record = json.loads(text.lstrip("\ufeff"), strict=False)
+        if isinstance(record, dict):
+            return flatten(record)
     except (ValueError, RecursionError) as error:
         raise DataError(f"{member.name} is not valid JSON ({error}). Correct it.") from None
-    if not isinstance(record, dict):
-        raise DataError(f'{member.name} is not an object. Write {{"text": ...}}.')
-    return record
+    raise DataError(f'{member.name} is not an object. Write {{"text": ...}}.')

@@ -126,6 +126,19 @@ def test_a_hub_dataset_comes_from_the_cache(tmp_path, monkeypatch):
             prepare(f"hf://datasets/{name}", tmp_path / "d")
 
 
+def test_only_the_chosen_subset_is_asked_of_the_hub(tmp_path, monkeypatch):
+    write_subsets(tmp_path / "snapshot")
+    asked = []
+
+    def download(name, *, repo_type, revision, allow_patterns):
+        asked.append((name, repo_type, allow_patterns))
+        return tmp_path / "snapshot"
+
+    monkeypatch.setattr("huggingface_hub.snapshot_download", download)
+    prepare("hf://datasets/ann/voices", tmp_path / "out", options=CorpusOptions(subset="no"))
+    assert asked == [("ann/voices", "dataset", ["README.md"]), ("ann/voices", "dataset", ["norsk/**.parquet"])]
+
+
 def test_two_audio_columns_are_a_pair(tmp_path, run):
     pairs = [
         {"question": "Why?", "question_audio": audio(n), "answer": "Because.", "answer_audio": audio(n + 10, "flac")}

@@ -2,10 +2,12 @@ import json
 import tarfile
 
 import pytest
+from click.testing import CliRunner
 
 from lhotse_ext import CorpusOptions, DataError, prepare
 from lhotse_ext.audio import tars
 from lhotse_ext.audio.reading import read_cut
+from lhotse_ext.cli import main
 from lhotse_ext.corpora import read_corpus
 from tests.corpora.packed.kit import (
     assert_audio,
@@ -45,7 +47,8 @@ def test_emilia_is_read_in_place(tmp_path, monkeypatch):
     monkeypatch.setattr(tars, "_index", None)  # Going by the offset needs no scan.
     for number, cut in enumerate(cuts):
         assert_audio(cut, clip(number, "mp3"))
-    assert len(read_cut(cuts[1].truncate(offset=0.1, duration=0.2).pad(1.0), [16000])[16000]) == 16000
+    monkeypatch.setattr(tars, "scan_members", None)  # Nor, for a short name, does it need tarfile.
+    assert len(read_cut(cuts[3].truncate(offset=0.1, duration=0.2).pad(1.0), [16000])[16000]) == 16000
     assert len(read_corpus(tmp_path / "Emilia", CorpusOptions(subset="ZH")).parts[""]) == 1
 
 
@@ -105,6 +108,13 @@ def test_tars_as_people_pack_them(tmp_path):
     assert not corpus.rejected
     for cut, content in zip(corpus.parts[""], (clip(1), clip(2), clip(3, "flac")), strict=True):
         assert_audio(cut, content)
+
+
+def test_json_with_keys_without_end(tmp_path):
+    records = [{"times": {f"w{n}-{i}": i for i in range(700)}, "text": "Words."} for n in range(3)]
+    samples = [{"__key__": f"k{n}", "wav": clip(n), "json": record} for n, record in enumerate(records)]
+    cuts = read_corpus(write_webdataset(tmp_path / "a.tar", samples)).parts[""]
+    assert list(texts(cuts).values()) == ["Words."] * 3 and cuts["k2"].custom["times.w2-699"] == 699
 
 
 def test_bad_members_are_rejected_by_name_and_decide_no_path(tmp_path):
@@ -226,3 +236,25 @@ def test_nemo_segments_and_bad_rows(tmp_path, caplog):
     (tmp_path / "audio_1.tar").write_bytes(b"<html>")
     corpus = read_corpus(manifest.rename(tmp_path / "filtered.json"))
     assert len(corpus.parts[""]) == 2 and "audio_1.tar" in reasons(corpus)
+
+
+def test_extraction_from_a_tar_equals_that_from_files_and_survives_a_move(tmp_path):
+    def extracted(corpus, output):
+        arguments = ["extract", str(tmp_path / corpus), str(tmp_path / output), "-f", str(tmp_path / "fields.yaml")]
+        assert CliRunner().invoke(main, arguments, catch_exceptions=False).exit_code == 0
+        return [cut.load_fbank().tobytes() for cut in stored(tmp_path / output)]
+
+    (tmp_path / "fields.yaml").write_text("fbank: {feature_type: kaldi-fbank}")
+    write_tar(tmp_path / "packed/a.tar", simple(range(3)))
+    (tmp_path / "loose").mkdir()
+    for name, content in simple(range(3)):
+        (tmp_path / "loose" / name).write_bytes(content)
+    expected = extracted("loose", "reference")
+    assert extracted("packed", "out") == expected
+
+    shards = files_under(tmp_path / "out")
+    (tmp_path / "packed").rename(tmp_path / "moved")
+    assert extracted("moved", "out") == expected and files_under(tmp_path / "out") == shards
+    write_tar(tmp_path / "moved/a.tar", [("k0.wav", clip(9)), *simple(range(3))[1:]])
+    changed = extracted("moved", "out")
+    assert changed[0] != expected[0] and changed[1:] == expected[1:]
