@@ -28,6 +28,8 @@ from lhotse_samplers.position import Fingerprint, Position, Settings
 from lhotse_samplers.selection import Selection
 from lhotse_samplers.weighting import Weighting
 
+_MOST_CUTS = 1_000_000_000
+
 
 class MixtureInput(IndexedInput):
     """Several corpora, in the order of their names. An item is a row of them all, counted from the first."""
@@ -154,6 +156,12 @@ class MixtureInput(IndexedInput):
             key = derive_key("passes", settings.seed, str(corpus.name)) if settings.shuffle else None
             runs[str(corpus.name)] = Passes(items, weighting.amounts(items, self.measure), key)
         quotas = weighting.quotas({name: passes.total for name, passes in runs.items()})
+        for (name, passes), quota in zip(runs.items(), quotas, strict=True):
+            if (cuts := quota * len(passes.items) // passes.total) > _MOST_CUTS:
+                raise ValueError(
+                    f"An epoch would draw {cuts:,} cuts from the corpus {name!r}, and at most {_MOST_CUTS:,} can be "
+                    f"planned. Lower its weight or the epoch_size ({weighting})."
+                )
         cuts_drawn = weighting.cuts_drawn or [0] * len(runs)
         return [
             _Supply(passes, quota, passes.amount_before(drawn) - weighting.since_epoch * quota)

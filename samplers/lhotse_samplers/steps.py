@@ -107,7 +107,11 @@ def empty_epoch(settings: Settings, world_size: int, rejected: int) -> str:
             f"drop_last leaves the epoch empty: the cuts make fewer full batches ({settings.budget}) than "
             f"there are ranks ({world_size}). Lower the limits, or turn drop_last off."
         )
-    return f"The epoch is empty: {'filter() rejects every cut, or select() does' if rejected else 'there are no cuts'}."
+    if settings.weighting:
+        return f"The epoch is empty: the mixture's epoch_size is less than one cut ({settings.weighting})."
+    if rejected:
+        return "The epoch is empty: filter() rejects every cut, or select() does."
+    return "The epoch is empty: there are no cuts."
 
 
 def split_evenly(sizes: list[int], total: int) -> list[int]:

@@ -76,6 +76,13 @@ def test_temperature_epoch_size_and_a_weight_of_zero():
     assert shares(make({"books": 0, "calls": 3, "rare": 0}, mixing={"epoch_size": 100})) == {"calls": 1}
 
 
+def test_an_epoch_size_out_of_all_proportion_is_named():
+    with pytest.raises(ValueError, match="at most 1,000,000,000 can be planned"):
+        len(make(mixing={"epoch_size": 1e15}))
+    with pytest.warns(UserWarning, match="epoch_size is less than one cut"):
+        assert not list(make(mixing={"epoch_size": 0.01}))
+
+
 def test_grouping_keeps_padding_low_although_copies_are_apart():
     batches = list(make())
     padded = sum(len(batch) * max(cut.duration for cut in batch) for batch in batches)
