@@ -43,7 +43,8 @@ class Exhibit(NamedTuple):
 
 def exhibits_of(report: Json, cuts: Mapping[str, Iterable[Cut]]) -> list[list[Exhibit]]:
     """For each finding its first cases. A copy is followed by the clip that it is a copy of."""
-    wanted = [list(_cases(finding)) for finding in report["findings"]]
+    shown_pairs: set[frozenset[tuple[str, str]]] = set()
+    wanted = [_cases(finding, shown_pairs) for finding in report["findings"]]
     ids = defaultdict(set)
     for part, clip_id, _ in (case for cases in wanted for case in cases):
         ids[part].add(clip_id)
@@ -60,14 +61,19 @@ def exhibits_of(report: Json, cuts: Mapping[str, Iterable[Cut]]) -> list[list[Ex
     ]
 
 
-def _cases(finding: Json) -> Iterable[tuple[str, str, str]]:
-    """The part, the id and the detail of each clip to show."""
+def _cases(finding: Json, shown_pairs: set[frozenset[tuple[str, str]]]) -> list[tuple[str, str, str]]:
+    """The part, the id and the detail of each clip to show. A leak is named at both ends, but shown once."""
     if finding["severity"] == "note":  # Its samples are not in the dataset.
-        return
+        return []
+    cases = []
     for case in finding["cases"][:_CASES]:
-        yield finding["part"], case["id"], case["detail"]
-        if like := case["like"]:
-            yield like["part"], like["id"], f"for comparison with {case['id']}"
+        own, like = (finding["part"], case["id"]), case["like"]
+        if not like:
+            cases.append((*own, case["detail"]))
+        elif (pair := frozenset([own, (like["part"], like["id"])])) not in shown_pairs:
+            shown_pairs.add(pair)
+            cases += [(*own, case["detail"]), (like["part"], like["id"], f"for comparison with {case['id']}")]
+    return cases
 
 
 def _look_up(cuts: Iterable[Cut], part: str, ids: set[str], report: Json) -> dict[str, Cut]:
@@ -86,7 +92,7 @@ def _look_up(cuts: Iterable[Cut], part: str, ids: set[str], report: Json) -> dic
 
 def _exhibit(cut: Cut, detail: str, seconds: int) -> Exhibit:
     text = " ".join(each.text for each in cut.supervisions if isinstance(each.text, str))
-    text = shortened(text, len(text), 400)
+    text = shortened(text, len(text), 300)
     try:
         samples = _opening(cut)
     except DataError:

@@ -175,4 +175,4 @@ def _open(path: Path) -> CutSet:
                 return CutSet()
     except (OSError, EOFError, zlib.error) as error:
         raise DataError(f"{path} cannot be read ({error}). Copy or write it again.") from error
-    raise DataError(f"{path} holds no Lhotse cuts. If it is a corpus, run `lhotse-ext extract` on it first.")
+    raise DataError(f"{path} holds no Lhotse cuts. If it is a corpus, run `lhotse-ext prepare` on it first.")

@@ -75,6 +75,12 @@ def test_of_equal_arrays_in_two_splits_the_training_copy_is_dropped(drafts, tmp_
     assert ids_in(tmp_path / "clean") == {"train": ["c0", "c1"], held_out: ["leaked"]}
 
 
+def test_a_copy_of_two_words_that_are_far_apart(tmp_path):
+    words = np.concatenate([samples_of(1)[: RATE // 4], np.zeros(3 * RATE), samples_of(3)[: RATE // 4]])
+    report = listen([spoken_cut(tmp_path, "first", 1, words), spoken_cut(tmp_path, "copy", 1, words / 2, suffix="mp3")])
+    assert found(report)["duplicate_recording"] == ("warning", ["copy"])
+
+
 def test_a_shared_opening_or_word_makes_no_copy(tmp_path):
     clips = [np.append(samples_of(1)[: RATE * 3 // 2], samples_of(index)) for index in (0, 2, 4)]
     clips += [np.append(speech(0.5, RATE, start=31), speech(0.5, RATE, start=start)) for start in (50.5, 61, 72)]

@@ -20,7 +20,8 @@ _MOST_LANDMARKS = 8
 _LEAST_HEIGHT = 0.2  # Of the highest peak. Lower ones may be noise, which a codec changes.
 _SMOOTHING = np.hanning(13).astype(np.float32)
 _AROUND = np.linspace(-0.1375, 0.1375, 12)  # The seconds from a landmark at which its spectra are taken.
-_LONGEST_SKETCH = 2.0  # Seconds.
+# A clip gets a sketch if its sound is short, or if it has few landmarks and is not very long.
+_SHORT_SECONDS, _FEW_LANDMARKS, _LONGEST_SKETCH = 2.0, 4, 10.0
 _SKETCHED_HEIGHT = 0.05  # Of the highest peak. A sketch leaves out the ends that are lower.
 _BESIDE = np.array([-0.12, -0.06, 0.06, 0.12])
 
@@ -48,11 +49,11 @@ def fingerprint(contours: Contours) -> Fingerprint | None:
     start, end = max(sounding[0], 0) * contours.shift, min(sounding[-1], len(contours.spectra) - 1) * contours.shift
 
     sketch = np.empty((0, len(FREQUENCIES)), np.uint8)
-    if end - start <= _LONGEST_SKETCH:
+    if end - start <= (_LONGEST_SKETCH if len(times) <= _FEW_LANDMARKS else _SHORT_SECONDS):
         spectra = _spectra_at(contours, np.arange(start, end, SKETCH_SHIFT))
         sketch = (spectra * (255 / spectra.max(initial=1e-20))).round().astype(np.uint8)
         # Trimming reaches into the only landmark of a word, but not into all the stretches beside it.
-        if len(times) + len(_BESIDE) <= _MOST_LANDMARKS:
+        if len(times) <= 2:
             times = np.concatenate([times, times[-1] + _BESIDE])
 
     patches, panels = _spectra_at(contours, (times[:, None] + _AROUND).reshape(-1)), _projections()
