@@ -51,6 +51,8 @@ def spliced_speech(seconds: float, rate: int) -> Iterator[np.ndarray]:
 
 
 def write_corpus(folder: Path, count: int, seconds: float, rate: int, suffix: str) -> Path:
+    """Write a corpus and give its manifest. One that an earlier run left is used again."""
+
     def rows() -> Iterator[dict[str, object]]:
         for index, samples in zip(range(count), spliced_speech(seconds, rate), strict=False):
             name, path = f"clip-{index}", folder / f"{index}.{suffix}"
@@ -59,49 +61,55 @@ def write_corpus(folder: Path, count: int, seconds: float, rate: int, suffix: st
             supervision = SupervisionSegment(name, name, 0, seconds, text="Some spoken words. " * round(seconds))
             yield MonoCut(name, 0, seconds, 0, [supervision], recording=recording).to_dict()
 
-    write_jsonl(folder / "cuts.jsonl.gz", rows())
+    folder = folder / f"{count}-{seconds}-{rate}-{suffix}"
+    if not (folder / "cuts.jsonl.gz").exists():
+        folder.mkdir(parents=True, exist_ok=True)
+        write_jsonl(folder / "cuts.jsonl.gz", rows())
     return folder / "cuts.jsonl.gz"
 
 
-def against_decoding(name: str, count: int, seconds: float = 6.5, rate: int = 22050) -> list[str]:
+def against_decoding(folder: Path, name: str, count: int, seconds: float = 6.5, rate: int = 22050) -> list[str]:
     """All three read the manifest and then every file, on one thread."""
-    with tempfile.TemporaryDirectory() as folder:
-        manifest = write_corpus(Path(folder), count, seconds, rate, FORMATS[name])
-        runs = [
-            lambda: analyze(manifest, audio=True, num_jobs=1, progress=False),
-            lambda: sum(cut.load_audio().size for cut in CutSet.from_file(manifest)),
-            lambda: sum(block.size for cut in CutSet.from_file(manifest) for block in read_blocks(cut)),
-        ]
-        best = [np.inf] * len(runs)
-        for _ in range(REPEATS):
-            for index, run in enumerate(runs):
-                start = time.perf_counter()
-                run()
-                best[index] = min(best[index], time.perf_counter() - start)
+    manifest = write_corpus(folder, count, seconds, rate, FORMATS[name])
+    runs = [
+        lambda: analyze(manifest, audio=True, num_jobs=1, progress=False),
+        lambda: sum(cut.load_audio().size for cut in CutSet.from_file(manifest)),
+        lambda: sum(block.size for cut in CutSet.from_file(manifest) for block in read_blocks(cut)),
+    ]
+    best = [np.inf] * len(runs)
+    for _ in range(REPEATS):
+        for index, run in enumerate(runs):
+            start = time.perf_counter()
+            run()
+            best[index] = min(best[index], time.perf_counter() - start)
     ours, lhotse, reader = best
     title = f"{name}, {seconds:g} s at {rate / 1000:g} kHz"
     return [title, f"{count * seconds / ours:,.0f}x", f"**{ours / lhotse:.2f}**", f"{ours / reader:.2f}"]
 
 
-def scaling(count: int) -> Iterator[list[str]]:
+def scaling(folder: Path, count: int) -> Iterator[list[str]]:
+    """Each size runs in a new process. The kernels must have been compiled, as that would raise its peak."""
     results = []
-    with tempfile.TemporaryDirectory() as folder:
-        large = write_corpus(Path(folder), 10 * count, 3, 8000, "wav")
-        CutSet.from_file(large).subset(first=count).to_file(small := Path(folder, "small.jsonl.gz"))
-        for size, manifest in ((count, small), (10 * count, large)):
-            seconds, peak, copies = json.loads(subprocess.check_output([sys.executable, "-c", MEASURE, manifest]))
-            results.append((seconds, peak))
-            yield [f"{size:,}", f"{seconds:.2f} s", f"{peak / 1e6:.1f} MB", f"{copies}"]
+    for size in (count, 10 * count):
+        manifest = write_corpus(folder, size, 3, 8000, "wav")
+        seconds, peak, copies = json.loads(subprocess.check_output([sys.executable, "-c", MEASURE, manifest]))
+        results.append((seconds, peak))
+        yield [f"{size:,}", f"{seconds:.2f} s", f"{peak / 1e6:.1f} MB", f"{copies}"]
     (short, low), (long, high) = results
     yield ["Ten times as many", f"**{long / short:.1f} times**", f"**{(high - low) / (9 * count):.0f} B** a clip", ""]
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--clips", type=int, default=150, help="of each format")
-    parser.add_argument("--scale", type=int, default=2_000, help="the smaller size; the larger takes 0.5 MB for each")
+    parser.add_argument("--clips", type=int, default=60, help="of each format")
+    parser.add_argument("--scale", type=int, default=1_000, help="the smaller size; the larger takes 0.5 MB for each")
+    parser.add_argument("--folder", type=Path, help="keep the corpora here, for the next run")
     options = parser.parse_args()
     cases = [(name, options.clips) for name in FORMATS] + [("WAV", 5 * options.clips, 0.5, 8000)]
-    heads = ["Clips", "Real time", "Time against `cut.load_audio()`", "Against our own reader"]
-    print_table(heads, (against_decoding(*case) for case in cases))
-    print_table(["Clips of 3 s at 8 kHz", "Time", "Peak memory", "Taken for copies"], scaling(options.scale))
+    with tempfile.TemporaryDirectory() as scratch:
+        folder = options.folder or Path(scratch)
+        heads = ["Clips", "Real time", "Time against `cut.load_audio()`", "Against our own reader"]
+        print_table(heads, (against_decoding(folder, *case) for case in cases))
+        print_table(
+            ["Clips of 3 s at 8 kHz", "Time", "Peak memory", "Taken for copies"], scaling(folder, options.scale)
+        )

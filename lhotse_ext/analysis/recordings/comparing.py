@@ -4,6 +4,9 @@ import numpy as np
 
 from lhotse_ext.models.cpu.compiling import kernel, part
 
+_MATCHING_BITS = 40  # Of 256.
+_SAME_TIME = 0.025  # Seconds.
+_LEAST_MATCHES = 3
 _LEAST_OVERLAP = 0.6  # Of the longer of two sketches.
 
 
@@ -40,20 +43,22 @@ def note_nearest(
 
 
 @kernel
-def count_matches(
-    times: np.ndarray, signatures: np.ndarray, other_times: np.ndarray, others: np.ndarray, seconds: float, bits: int
-) -> int:
-    """How many landmarks have one among the others that is within so many ``seconds`` and ``bits``."""
-    count = 0
-    for one in range(len(times)):
-        for other in range(len(other_times)):
-            if (
-                abs(times[one] - other_times[other]) <= seconds
-                and _differing_bits(signatures[one], others[other]) <= bits
-            ):
-                count += 1
+def landmarks_agree(
+    times: np.ndarray, signatures: np.ndarray, ends: np.ndarray, one: int, other: int, offset: float
+) -> bool:
+    """Whether most landmarks of two clips match, if those of ``other`` come ``offset`` seconds later.
+
+    :param ends: the landmarks of clip ``i`` are those from ``ends[i]`` up to ``ends[i + 1]``.
+    """
+    matches = 0
+    for own in range(ends[one], ends[one + 1]):
+        for theirs in range(ends[other], ends[other + 1]):
+            is_in_place = abs(times[own] + offset - times[theirs]) <= _SAME_TIME
+            if is_in_place and _differing_bits(signatures[own], signatures[theirs]) <= _MATCHING_BITS:
+                matches += 1
                 break
-    return count
+    mean_count = (ends[one + 1] - ends[one] + ends[other + 1] - ends[other]) / 2
+    return matches >= _LEAST_MATCHES and matches > mean_count / 2
 
 
 @kernel

@@ -52,8 +52,8 @@ class _Transform:
         phases = 2 * np.pi * np.outer(np.arange(len(window)) / low_rate, FREQUENCIES)
         self._fourier = kernels.as_panels(window[:, None] * np.hstack([np.cos(phases), np.sin(phases)]))
         self._taps, self._window = len(taps), len(window)
-        #: The fewest samples that give a frame.
-        self.span = (max(self._window, LANES) - 1) * self.factor + len(taps)
+        #: The fewest samples that give a spectrum and three steps of power.
+        self.span = max((max(self._window, LANES) - 1) * self.factor + len(taps), 3 * self.step)
 
     def spectra(self, samples: np.ndarray) -> np.ndarray:
         """The spectrum of every window that fits. There must be at least ``span`` samples."""
@@ -91,7 +91,7 @@ class ContourMeter:
 
     def add(self, block: np.ndarray) -> None:
         samples = np.concatenate([self._waiting, block]) if len(self._waiting) else block
-        samples = np.require(samples, np.float32, ["C", "W"])
+        samples = kernels.as_input(samples)
         used = 0
         if len(samples) >= self._transform.span:
             self._spectra.append(self._transform.spectra(samples))

@@ -8,6 +8,7 @@ import tempfile
 from array import array
 from collections import defaultdict
 from collections.abc import Iterator
+from functools import cached_property
 
 import numpy as np
 
@@ -19,9 +20,7 @@ _KEY_BYTES = 4
 _KEY_STARTS = range(0, SIGNATURE_BYTES - _KEY_BYTES + 1, 2)
 _NEIGHBOURS = 2
 _CANDIDATE_BITS = 64  # Of 256. Unrelated landmarks differ in about half.
-_MATCHING_BITS = 40
-_SAME_OFFSET = 0.025  # Seconds.
-_LEAST_MATCHES = 3
+_CANDIDATES_AT_A_TIME = 4096
 _SEARCHED_FRAMES = np.arange(-5, 5.1, 0.25)
 _MOST_MISFIT = 0.012  # Copies of a spoken digit stayed under 0.007, and other takes by its speaker above 0.04.
 
@@ -65,42 +64,37 @@ class Copies:
             members[leader(clip)].append(self._rows[clip])
         return [[self._rows[first], *members[first]] for first in sorted(members)]
 
+    @cached_property
+    def _landmarks(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """The times, the signatures in words of 64 bits, and where each clip's end. They are views, not copies."""
+        signatures = np.frombuffer(self._signatures, np.uint64).reshape(-1, SIGNATURE_BYTES // 8)
+        return np.frombuffer(self._times, np.float32), signatures, np.frombuffer(self._ends, np.int64)
+
     def _candidates(self) -> Iterator[tuple[int, int, float]]:
         """Two clips, and the seconds by which a landmark that they seem to share comes later in the second.
 
         Each landmark offers only the nearest one that comes before it, so the work is linear. Many copies of one
         recording still form a chain.
         """
-        signatures = np.frombuffer(self._signatures, np.uint8).reshape(-1, SIGNATURE_BYTES)
-        if not len(signatures):
-            return
-        times = np.frombuffer(self._times, np.float32)
-        owners = np.repeat(np.arange(len(self._rows), dtype=np.int32), np.diff(self._ends))
+        times, signatures, ends = self._landmarks
+        owners = np.repeat(np.arange(len(self._rows), dtype=np.int32), np.diff(ends))
         nearest = np.zeros(len(owners), np.int32)
         distances = np.full(len(owners), _CANDIDATE_BITS + 1, np.uint8)
         for start in _KEY_STARTS:
-            keys = signatures[:, start : start + _KEY_BYTES].view(">u4")[:, 0]
+            keys = signatures.view(np.uint8)[:, start : start + _KEY_BYTES].view(np.uint32)[:, 0]
             order = np.argsort(keys, kind="stable")
-            comparing.note_nearest(signatures.view(np.uint64), owners, order, _NEIGHBOURS, nearest, distances)
-        for landmark in np.flatnonzero(distances <= _CANDIDATE_BITS):
-            other = nearest[landmark]
-            yield int(owners[landmark]), int(owners[other]), float(times[other] - times[landmark])
+            comparing.note_nearest(signatures, owners, order, _NEIGHBOURS, nearest, distances)
+        for start in range(0, len(owners), _CANDIDATES_AT_A_TIME):
+            own = start + np.flatnonzero(distances[start : start + _CANDIDATES_AT_A_TIME] <= _CANDIDATE_BITS)
+            offsets = times[nearest[own]] - times[own]
+            yield from zip(owners[own].tolist(), owners[nearest[own]].tolist(), offsets.tolist(), strict=True)
 
     def _are_copies(self, one: int, other: int, offset: float) -> bool:
         """A short clip has too few landmarks to be told from another take of its words, so its sketch decides."""
         if self._has_sketch(one) and self._has_sketch(other):
             offsets = offset / SKETCH_SHIFT + _SEARCHED_FRAMES
             return comparing.least_misfit(self._sketch(one), self._sketch(other), offsets) <= _MOST_MISFIT
-        (times, signatures), (other_times, other_signatures) = self._landmarks(one), self._landmarks(other)
-        matches = comparing.count_matches(
-            times + np.float32(offset), signatures, other_times, other_signatures, _SAME_OFFSET, _MATCHING_BITS
-        )
-        return matches >= _LEAST_MATCHES and matches > (len(times) + len(other_times)) / 4
-
-    def _landmarks(self, clip: int) -> tuple[np.ndarray, np.ndarray]:
-        span = slice(self._ends[clip], self._ends[clip + 1])
-        signatures = np.frombuffer(self._signatures, np.uint64).reshape(-1, SIGNATURE_BYTES // 8)
-        return np.frombuffer(self._times, np.float32)[span], signatures[span]
+        return comparing.landmarks_agree(*self._landmarks, one, other, offset)
 
     def _has_sketch(self, clip: int) -> bool:
         return self._sketch_ends[clip] < self._sketch_ends[clip + 1]

@@ -17,6 +17,13 @@ _HELD_SCORE = -0.1
 _any_order = numba.njit(fastmath={"reassoc", "contract"}, error_model="numpy")
 
 
+def as_input(samples: np.ndarray) -> np.ndarray:
+    """The samples in the one form that the kernels are compiled for. They are copied only if need be."""
+    if samples.dtype == np.float32 and samples.flags.c_contiguous and samples.flags.writeable:
+        return samples
+    return samples.astype(np.float32, order="C")
+
+
 def as_panels(matrix: np.ndarray) -> np.ndarray:
     """Lay out ``(depth, columns)`` for :func:`multiply_windows`, which adds columns of zeros up to whole vectors."""
     padded = np.pad(matrix, [(0, 0), (0, -matrix.shape[1] % LANES)])
@@ -53,7 +60,7 @@ def _variance(samples: np.ndarray) -> float:
         value = samples[index] - origin
         total += value
         squares += value * value
-    return max(squares / len(samples) - (total / len(samples)) ** 2, 0.0)
+    return max(float(squares / len(samples) - (total / len(samples)) ** 2), 0.0)
 
 
 @kernel
@@ -87,25 +94,12 @@ def clipped_share(samples: np.ndarray) -> float:
     return piled / len(chosen)
 
 
-@kernel
-def sustained_span(flags: np.ndarray, length: int) -> tuple[int, int]:
-    """The start of the first run of ``length`` true values and the stop of the last, or two zeros."""
-    first = stop = run = 0
-    for index in range(len(flags)):
-        run = run + 1 if flags[index] else 0
-        if run >= length:
-            if not stop:
-                first = index + 1 - length
-            stop = index + 1
-    return first, stop
-
-
 @_any_order
 def _total(values: np.ndarray) -> float:
     total = np.float32(0)
     for index in range(len(values)):
         total += values[index]
-    return total
+    return float(total)
 
 
 @_any_order
@@ -113,7 +107,7 @@ def _dot(first: np.ndarray, second: np.ndarray) -> float:
     total = np.float32(0)
     for index in range(len(first)):
         total += first[index] * second[index]
-    return total
+    return float(total)
 
 
 @kernel
@@ -139,34 +133,3 @@ def speech_likeness(spectra: np.ndarray, lag: int, held: float) -> float:
         weights += weight
         total += weight * (_HELD_SCORE if near > held else near - usual)
     return total / weights
-
-
-@kernel
-def peak_reaches(contour: np.ndarray, least: float, out: np.ndarray) -> None:
-    """For each peak above ``least``, set ``out`` to the distance to a clearly higher value.
-
-    A peak is the highest value within five steps. The search stops after 1,000 steps, or at both ends.
-    """
-    last = len(contour) - 1
-    for at in range(1, last):
-        height = contour[at]
-        if height <= least or height <= contour[at - 1] or height < contour[at + 1]:
-            continue
-        for reach in range(1, 1001):
-            rival = max(contour[max(at - reach, 0)], contour[min(at + reach, last)])
-            if rival > (height if reach <= 5 else 1.1 * height) or reach > last + 5:
-                break
-        if reach > 5:
-            out[at] = reach
-
-
-@kernel
-def interpolated_roots(spectra: np.ndarray, positions: np.ndarray, out: np.ndarray) -> None:
-    """The square root of the spectrum at each position, which lies between frames. Past the ends it is the end's."""
-    last = len(spectra) - 1
-    for row in range(len(positions)):
-        position = min(max(positions[row], 0), last)
-        before = int(position)
-        after, share = min(before + 1, last), position - before
-        for index in range(spectra.shape[1]):
-            out[row, index] = np.sqrt((1 - share) * spectra[before, index] + share * spectra[after, index])
