@@ -5,13 +5,13 @@ READY := .venv/.installed
 # The second environment: Lhotse's 2.0 pre-release, no torchaudio, and the previous torch.
 COMPAT := .venv-compat
 COMPAT_TESTS := tests/test_*.py tests/models tests/extractors/test_extractors.py tests/extraction tests/corpora \
-	tests/cli tests/samplers
+	tests/audio tests/cli tests/samplers
 
 # Two test processes with a thread each.
 ONE_THREAD := OMP_NUM_THREADS=1 OPENBLAS_NUM_THREADS=1
 PYTEST := -m pytest -q -n 2 --dist worksteal
 
-.PHONY: demo test test-compat bench install
+.PHONY: demo test test-compat bench gpu-check docs install
 
 demo: $(READY)
 	$(BIN)/lhotse-ext demo $(if $(CORPUS),--corpus "$(CORPUS)")
@@ -26,7 +26,15 @@ test-compat: $(COMPAT)/.installed
 	$(ONE_THREAD) $(COMPAT)/bin/python $(PYTEST) $(COMPAT_TESTS)
 
 bench: .venv/.bench
-	$(BIN)/python -m benchmarks $(ONLY) --lhotse2 .venv/lhotse2 $(if $(DIGITS),--digits "$(DIGITS)")
+	$(BIN)/python -m benchmarks $(ONLY) --lhotse2 .venv/lhotse2 $(if $(DIGITS),--digits "$(DIGITS)") \
+		$(if $(LJSPEECH),--ljspeech "$(LJSPEECH)")
+
+# It installs nothing, because a GPU machine may have no network. Without .venv it takes the Python on the PATH.
+gpu-check:
+	$(if $(wildcard $(BIN)/python),$(BIN)/python,$(PYTHON)) -m benchmarks.gpu --device cuda
+
+docs: $(READY)
+	$(BIN)/python scripts/make_api_reference.py
 
 install: $(READY)
 

@@ -11,13 +11,20 @@ from benchmarks.race import environment, pin
 # Where the figures stand, and the cores to run on. None leaves the choice to the benchmark.
 BENCHMARKS = {
     "extraction": ("docs/benchmarks.md", None),
-    "mimi": ("docs/extractors.md", None),
-    "gpu": ("docs/benchmarks.md", None),
     "whisper_rounding": ("docs/benchmarks.md", None),
-    "whisper_fit": ("docs/benchmarks.md", None),
+    "whisper_drift": ("docs/benchmarks.md", None),
     "long_recording": ("docs/benchmarks.md", None),
+    "mimi": ("docs/extractors.md", None),
+    "gpu": ("docs/encoders.md", None),
+    "preparing": ("docs/corpora.md", 1),
+    "packed_corpora": ("docs/published-corpora.md", 1),
+    "bookkeeping": ("docs/distributed.md", 1),
     "sampling": ("docs/sampler-benchmarks.md", 1),
+    "sampling.mixtures": ("docs/sampler-benchmarks.md", 1),
+    "packed_training": ("docs/exchange.md", 1),
     "analysis": ("docs/analysis.md", 1),
+    "recording_checks": ("docs/recordings.md", 1),
+    "planted_faults": ("docs/recordings.md", None),
     "whisper_batches": ("recipes/whisper_finetuning/README.md", 1),
     "alignment": ("docs/alignment.md", None),
 }
@@ -26,13 +33,21 @@ BENCHMARKS = {
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", metavar="NAME", help=f"default: all of {', '.join(BENCHMARKS)}")
-    parser.add_argument("--digits", help="for alignment: a folder of the Free Spoken Digit Dataset's recordings")
+    parser.add_argument("--digits", help="for alignment and planted_faults: the Free Spoken Digit Dataset's folder")
+    parser.add_argument("--ljspeech", help="for planted_faults: the LJ Speech Dataset's folder")
     parser.add_argument("--lhotse2", help="for sampling: a folder that holds Lhotse 2")
     options = parser.parse_args()
     if unknown := set(options.names) - set(BENCHMARKS):
         parser.error(f"There is no benchmark {unknown.pop()!r}. Choose from {', '.join(BENCHMARKS)}.")
 
-    arguments = {"alignment": [options.digits], "sampling": ["--lhotse2", options.lhotse2] if options.lhotse2 else []}
+    def passed_on(*names: str) -> list[str]:
+        return [f"--{name}={getattr(options, name)}" for name in names if getattr(options, name)]
+
+    arguments = {
+        "alignment": [options.digits],
+        "planted_faults": passed_on("digits", "ljspeech"),
+        "sampling": passed_on("lhotse2"),
+    }
     os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"  # They would break up the tables.
     failed = []
     for name in options.names or BENCHMARKS:

@@ -1,4 +1,4 @@
-"""Whisper embeddings and SNAC codes on Lhotse CutSets.
+"""Whisper embeddings and codec codes on Lhotse CutSets.
 
 The names in ``__all__`` are the public interface. Importing the package registers the extractors with Lhotse;
 no model library is loaded until an extractor is first used.
@@ -37,6 +37,7 @@ from lhotse_ext.extractors import (
 )
 from lhotse_ext.extractors.registry import decoder_for
 from lhotse_ext.store.fields import load_field
+from lhotse_ext.store.mixtures import read_mixture
 from lhotse_ext.store.provenance import Provenance
 from lhotse_ext.text.generation import SpeechLogitsProcessor
 from lhotse_ext.text.tokens import TokenLayout
@@ -83,6 +84,7 @@ __all__ = [
     "low_frame_rate",
     "prepare",
     "prepare_for_packing",
+    "read_mixture",
     "relocate",
     "supervision_segments",
 ]

@@ -38,7 +38,7 @@ class _Commands(click.Group):
 @click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
 @click.version_option(package_name="lhotse-ext")
 def main() -> None:
-    """Whisper embeddings and SNAC codes on Lhotse CutSets.
+    """Whisper embeddings and codec codes on Lhotse CutSets.
 
     Exit status: 0 done, 1 the data is not usable, 2 a wrong call.
     """
