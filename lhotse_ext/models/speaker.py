@@ -19,7 +19,7 @@ _BINS = 40
 _WINDOW_FRAMES = 160
 _STEP_FRAMES = 77
 _LEAST_COVERAGE = 0.8  # The share of a last window that must hold audio.
-_MOST_WINDOWS = 256  # In one call, which bounds the memory for a long recording.
+_MOST_WINDOWS = 256  # The most in one call of the network, which bounds the memory for a long recording.
 _TRIM_HOP = 512
 _TRIM_POWER = 0.01  # 20 dB below the loudest stretch.
 _REMEDY = "Pass ResembleAI/chatterbox, a folder with ve.safetensors, that file, or Resemblyzer's pretrained.pt."
@@ -77,7 +77,7 @@ class SpeakerEncoder:
 
 
 def _trim(samples: np.ndarray) -> np.ndarray:
-    """Without the quiet ends, measured as librosa does: over 2048 samples, centred on every 512th."""
+    """Cut off the quiet ends. Power is measured as librosa does it: over 2048 samples, centred on every 512th."""
     padded = np.pad(samples, (2 * _TRIM_HOP, 2 * _TRIM_HOP - len(samples) % _TRIM_HOP))
     blocks = np.square(padded).reshape(-1, _TRIM_HOP).mean(axis=1)
     power = np.convolve(blocks, np.full(4, 0.25), "valid").clip(min=1e-10)
@@ -86,7 +86,7 @@ def _trim(samples: np.ndarray) -> np.ndarray:
 
 
 def _windows(mel: torch.Tensor) -> torch.Tensor:
-    """``(frames, bins)`` to overlapping ``(windows, 160, bins)``, the last of them filled up with zeros."""
+    """Cut ``(frames, bins)`` into overlapping ``(windows, 160, bins)``. The last is filled up with zeros."""
     last_start = max(0, len(mel) - round(_LEAST_COVERAGE * _WINDOW_FRAMES))
     padded = F.pad(mel, (0, 0, 0, last_start + _WINDOW_FRAMES - len(mel)))
     return padded.unfold(0, _WINDOW_FRAMES, _STEP_FRAMES).transpose(1, 2)

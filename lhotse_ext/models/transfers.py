@@ -17,7 +17,8 @@ def upload(array: np.ndarray, device: torch.device) -> torch.Tensor:
     if device.type != "cuda":
         return tensor.to(device)
     computing, copying = torch.cuda.current_stream(device), _stream(device, "up")
-    with torch.cuda.device(device), torch.cuda.stream(copying):  # With only the second, GPU 0 would get a context.
+    # Without torch.cuda.device, pinning would open a context on GPU 0 in every process.
+    with torch.cuda.device(device), torch.cuda.stream(copying):
         tensor = tensor.pin_memory().to(device, non_blocking=True)
     computing.wait_stream(copying)
     tensor.record_stream(computing)
@@ -45,5 +46,5 @@ def download(tensor: torch.Tensor) -> Callable[[], np.ndarray]:
 
 @cache
 def _stream(device: torch.device, direction: str) -> torch.cuda.Stream:
-    """One each way, so that an upload does not queue behind a download that waits for its batch."""
+    """Each direction has its own stream, so that an upload does not queue behind a download that is waiting."""
     return torch.cuda.Stream(device)

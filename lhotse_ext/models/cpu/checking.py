@@ -6,7 +6,7 @@ from collections.abc import Callable
 import numba
 import numpy as np
 
-_TOLERANCE = 5e-4  # Of the result's norm. Rounding alone gives about a hundredth of this.
+_TOLERANCE = 5e-4  # As a share of the result's norm. Rounding alone gives about a hundredth of this.
 
 _log = logging.getLogger(__name__)
 
@@ -19,7 +19,7 @@ def probe_signal(num_samples: int) -> np.ndarray:
 
 
 def deviation(fast: np.ndarray, plain: np.ndarray) -> str | None:
-    """In words, how far ``fast`` is from ``plain``; None if by rounding alone."""
+    """Say how far ``fast`` is from ``plain``, or return None if they differ by rounding alone."""
     with np.errstate(all="ignore"):
         share = np.sqrt(np.square(fast - plain, dtype=np.float64).sum() / np.square(plain, dtype=np.float64).sum())
     return None if share <= _TOLERANCE else f"their values differ from torch's by {share:.2%} on a test signal"

@@ -30,7 +30,7 @@ def kernel(function: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def part(function: Callable[..., Any]) -> Callable[..., Any]:
-    """A function that only kernels call."""
+    """Compile a function that only kernels call."""
     return numba.njit(function, **_PART)
 
 
@@ -41,7 +41,7 @@ def inline(function: Callable[..., Any]) -> Callable[..., Any]:
 
 @cache
 def _source_digest(folder: Path) -> str:
-    """Of all that a kernel in ``folder`` can call."""
+    """A digest of every source file that a kernel in ``folder`` can call into."""
     sources = [*sorted(Path(__file__).parent.glob("*.py")), *sorted(folder.glob("*.py"))]
     return hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()[:8]
 

@@ -66,7 +66,7 @@ def _repeat(context: Any, builder: Any, source: Any, target: Any, value: Any) ->
 
 
 def _by_part(emit: Callable[..., Any]) -> Callable[..., Any]:
-    """Code for whole vectors, from ``emit(builder, *parts)``."""
+    """Turn ``emit(builder, *parts)``, which writes the code for one part, into a generator for whole vectors."""
 
     def whole(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         operands = zip(*(_split(builder, vector) for vector in arguments), strict=True)
@@ -174,7 +174,7 @@ def magnitude(typing: Any, a: Any) -> Any:
 
 @_operation
 def at_least(typing: Any, a: Any, b: Any) -> Any:
-    """The larger of the two. A NaN in ``a`` stays."""
+    """The larger of ``a`` and ``b`` in each lane. A NaN in ``a`` is kept."""
     return _VECTOR(_VECTOR, _VECTOR), _by_part(
         lambda builder, a, b: builder.select(builder.fcmp_ordered(">", b, a), b, a)
     )

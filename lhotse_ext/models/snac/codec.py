@@ -41,7 +41,8 @@ class SnacCodec:
         self.slots = len(layout.slot_levels(model.vq_strides))
         self.model = _fold_weight_norm(model).to(device)
         self._device = device
-        self._encoder = _choose_encoder(self.model, device, precision)  # Now, as torch can hang in a forked child.
+        # Choosing runs torch, which can hang in a forked child, so it is not put off until the first use.
+        self._encoder = _choose_encoder(self.model, device, precision)
 
     def encode(self, clips: Sequence[np.ndarray]) -> list[np.ndarray]:
         """Int16 ``(frames, slots)`` for each float32 mono clip at :attr:`sampling_rate`."""

@@ -26,7 +26,7 @@ _PROBE_SAMPLES = 6144
 def supports(model: SNAC) -> bool:
     """Whether :class:`FusedEncoder` can run ``model``."""
     depthwise = model.encoder.block[-1].groups > 1
-    strides = all(2 <= stride <= 8 for stride in model.encoder_rates)  # What the stream's buffers are sized for.
+    strides = all(2 <= stride <= 8 for stride in model.encoder_rates)  # The stream's buffers hold no more.
     in_pairs = model.vq_strides[0] % 2 == 0  # Every block then gives an even number of rows.
     return depthwise and strides and in_pairs and model.attn_window_size is None and model.encoder_dim % LANES == 0
 
@@ -76,7 +76,9 @@ class FusedEncoder:
         # From the same latents, only a tie between two entries can change a code, and the finer ones beneath it.
         equal = np.mean(np.concatenate(self.quantize(_array(latents[0].T))) == expected)
         fault = deviation(self.latents(clip), latents[0].T.numpy())
-        return fault or (None if equal > 0.8 else f"only {equal:.0%} of their codes are torch's on a test signal")
+        if fault is None and equal <= 0.8:
+            return f"only {equal:.0%} of their codes are torch's on a test signal"
+        return fault
 
     def _encode_in_threads(self, pieces: list[np.ndarray]) -> list[Levels]:
         longest_first = sorted(range(len(pieces)), key=lambda i: -len(pieces[i]))

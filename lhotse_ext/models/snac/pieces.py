@@ -42,6 +42,7 @@ def _context(model: SNAC) -> int:
         if isinstance(conv, torch.nn.Conv1d):
             reach += int(conv.padding[0]) * step  # A window reaches as far beyond its output as it is padded.
             step *= conv.stride[0]
-    # The last convolution looks into the next attention window, which depends on all of itself.
-    blocks = math.ceil(reach / block_length(model)) + (model.attn_window_size is not None)
+    blocks = math.ceil(reach / block_length(model))
+    if model.attn_window_size is not None:
+        blocks += 1  # The last convolution looks into the next attention window, whose frames all affect each other.
     return blocks * block_length(model)

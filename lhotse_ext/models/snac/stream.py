@@ -82,7 +82,9 @@ def _advance(block: Block, state: _State, old: int, new: int, is_last: bool, don
     first, end = old, new
     for i in range(len(block.units)):
         lag = TAPS // 2 * block.units[i].depthwise.dilation
-        first, end = max(first - lag, 0), new if is_last else end - lag
+        first = max(first - lag, 0)
+        if not is_last:
+            end -= lag
         residual_unit(x, origin, first, end, block.units[i], state.rings[i], state.hidden)
     apply_snake(x[first - origin : end - origin], block.snake)
 

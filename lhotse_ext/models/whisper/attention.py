@@ -94,6 +94,6 @@ class WhisperAttention:
 
 
 def _most_concentrated(heads: torch.Tensor) -> torch.Tensor:
-    """Of ``(heads, tokens, frames)``, those in which each token looks at few frames that are its own."""
+    """Keep those of ``(heads, tokens, frames)`` in which each token looks at a few frames that no other does."""
     concentration = heads.norm(dim=1).sum(1) + heads.norm(dim=2).sum(1)
     return heads[concentration.topk(min(_HEADS, len(heads))).indices]
