@@ -27,6 +27,8 @@ class Row(NamedTuple):
         return [self.work, self._speed(self.ours), peers, f"**{self.ours / ranked[0][1]:.2f}**", self.notes]
 
     def _speed(self, value: float) -> str:
+        if value < 1:
+            return f"{value:.2f}{self.unit}"
         return f"{value:,.{1 if value < 100 else 0}f}{self.unit}"
 
 
