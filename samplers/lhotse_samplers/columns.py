@@ -43,7 +43,7 @@ class _TemporalArray(msgspec.Struct, frozen=True, gc=False):
     start: float | None = None
 
 
-def row_type(lengths: Sequence[Length]) -> type[msgspec.Struct]:
+def row_type(lengths: Sequence[Length]) -> Any:
     """Extend :class:`Row` with what ``lengths`` depend on. Whatever a line lacks stays None."""
     fields: dict[str, tuple[Any, Any]] = {}
     custom: list[Any] = []

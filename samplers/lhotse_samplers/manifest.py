@@ -55,7 +55,7 @@ def scan(
     """
     index = {name: bytearray() for name in _COLUMNS}
     length_columns = [bytearray() for _ in lengths]
-    decoder = msgspec.json.Decoder(row_type(lengths))
+    decoder: msgspec.json.Decoder[Row] = msgspec.json.Decoder(row_type(lengths))
     offset, line_number = 0, 1
     for lines in _line_blocks(path, copy):
         sizes = np.fromiter(map(len, lines), np.int64, len(lines))
