@@ -65,7 +65,8 @@ class ResumableDataLoader(DataLoader):
 
         ``keep_limits`` and ``keep_weights`` are as in :meth:`SingleCutSampler.load_state_dict`.
         """
-        if caller := find_caller():
+        caller = find_caller()
+        if caller is not None and "lightning" in caller.package:
             warnings.warn(
                 f"{caller.package} counts the epoch's batches for itself, and may skip or repeat some after this "
                 f"resume. {caller.remedy}",

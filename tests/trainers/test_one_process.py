@@ -204,6 +204,18 @@ def test_lightning_is_warned_that_it_would_cut_epochs_short():
             assert len(flat([numbers for *_, numbers in fit(data)])) == 2 * CUTS
 
 
+def test_lightning_is_warned_when_it_resumes_a_bare_loader(tmp_path):
+    class Save(pl.Callback):
+        def on_train_batch_start(self, trainer, module, batch, batch_idx):
+            trainer.save_checkpoint(tmp_path / "last.ckpt")
+
+    fit(new_loader(constant_length=True), max_steps=2, callbacks=[Save()])
+    with pytest.warns(UserWarning, match=r"skip or repeat.*ResumableDataModule"):
+        fit(new_loader(constant_length=True), tmp_path / "last.ckpt", max_steps=3)
+    with pytest.warns(UserWarning, match="holds no position of a ResumableDataModule"):
+        fit(ResumableDataModule(new_loader()), tmp_path / "last.ckpt", max_steps=3)
+
+
 def test_a_plain_trainer_is_right_or_loud(tmp_path):
     class Plain(Trainer):
         def get_train_dataloader(self):
