@@ -50,7 +50,8 @@ def _entry(name: str, value: Any) -> Iterator[str]:
 def _parameters(function: Any) -> str:
     """The parameters with their defaults, and without the annotations, which would bury them."""
     signature = inspect.signature(function)
-    plain = [each.replace(annotation=each.empty) for each in signature.parameters.values() if each.name != "self"]
+    shown = [each for name, each in signature.parameters.items() if name != "self" and not name.startswith("_")]
+    plain = [each.replace(annotation=each.empty) for each in shown]
     return str(inspect.Signature(plain))
 
 
@@ -58,6 +59,7 @@ def _members(cls: type) -> Iterator[str]:
     """A table row for each documented method and property. Those of a public base class stand under that class."""
     public = {id(vars(module)[name]) for module in map(importlib.import_module, MODULES) for name in module.__all__}
     seen = {field.name for field in dataclasses.fields(cls)} if dataclasses.is_dataclass(cls) else set()
+    seen.add("batch_sampler")  # The loader has it only to stop Accelerate.
     for base in cls.__mro__:
         if base is not cls and id(base) in public:
             yield f"| | It also has the members of [{base.__name__}](#{base.__name__.lower()}). |"
@@ -71,7 +73,7 @@ def _members(cls: type) -> Iterator[str]:
             seen.add(name)
             if text := " ".join(_paragraphs(member.__doc__ or "", bullet="")):
                 call = name if is_property else name + _parameters(getattr(base, name))
-                yield f"| `{call}` | {' '.join(text.split())} |".replace("`|`", "`\\|`")
+                yield f"| `{call}` | {' '.join(text.split())} |"
 
 
 def _paragraphs(docstring: str, bullet: str = "- ") -> Iterator[str]:

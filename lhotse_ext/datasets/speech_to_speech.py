@@ -29,14 +29,11 @@ class _Pair(NamedTuple):
 class SpeechToSpeechDataset(TokenDataset):
     """Turns the ``(questions, answers)`` of a ``CutPairsSampler`` into a batch.
 
-    ====================  ==========================  =====================================================
-    ``whisper_features``  ``(pairs, time, width)``    float32, padded with 0; ``whisper_lens``
-    ``input_ids``         ``(pairs, longest)``        start of AI, text and audio interleaved, end of AI
-    ``labels``            ``(pairs, longest)``        the same ids, unshifted, with -100 for the padding
-    ``attention_mask``    ``(pairs, longest)``        0 for the padding
-    ``text_tokens``       ``(pairs, tokens)``         the answer's text alone, padded with -1; ``text_lens``
-    ``snac_codes``        ``(pairs, frames, slots)``  its raw codes alone, padded with -1; ``snac_lens``
-    ====================  ==========================  =====================================================
+    - ``whisper_features``, float32 ``(pairs, time, width)``, padded with 0, and ``whisper_lens``.
+    - ``input_ids``, ``(pairs, longest)``: start of AI, text and audio interleaved, and end of AI.
+    - ``labels``, the same ids, unshifted, with -100 for the padding, and ``attention_mask``, with 0 for it.
+    - ``text_tokens``, ``(pairs, tokens)``: the answer's text alone, padded with -1, and ``text_lens``.
+    - ``snac_codes``, ``(pairs, frames, slots)``: its raw codes alone, padded with -1, and ``snac_lens``.
 
     :param tokenizer: a hub name, a ``tokenizer.json`` or its folder, or a tokenizer of transformers. Without one,
         the answers' stored ``text_tokens`` are used.

@@ -12,7 +12,7 @@ from lhotse.utils import compute_num_samples
 from lhotse_ext.audio.reading import resample, to_mono
 from lhotse_ext.errors import ConfigError, DataError
 from lhotse_ext.extractors.lhotse_methods import LhotseMethods
-from lhotse_ext.extractors.output import OutputSpec
+from lhotse_ext.extractors.output import OutputSpec, checked_codes, checked_result
 from lhotse_ext.extractors.settings import ModelConfig, recorded_settings
 from lhotse_ext.models.devices import choose_device, exact_inference
 from lhotse_ext.models.sources import weights_hash
@@ -132,7 +132,7 @@ class ModelExtractor(LhotseMethods):
             includes the padding up to a whole frame.
         :param sampling_rate: the rate of the result. By default it is the model's, :attr:`sampling_rate`.
         """
-        checked = self._output.checked_codes(codes, self.name)
+        checked = checked_codes(self._output, codes, self.name)
         with exact_inference(self.device):
             audio = to_mono(self.decode_codes(checked))
         available = len(audio) / self.sampling_rate
@@ -153,7 +153,7 @@ class ModelExtractor(LhotseMethods):
             results = self.encode_clips(clips)
         if len(results) != len(clips):
             raise ConfigError(f"The extractor {self.name!r} gave {len(results)} results for {len(clips)} clips.")
-        return [output.checked_result(result, self.name) for result in results]
+        return [checked_result(output, result, self.name) for result in results]
 
     def _settings(self) -> dict[str, Any]:
         """The settings in the provenance. The extractors of format 1 override this, to keep their own keys."""

@@ -38,48 +38,48 @@ class OutputSpec:
                 raise ConfigError(f"An OutputSpec's {name} must be a whole number above 0, not {value!r}.")
             object.__setattr__(self, name, int(value))  # JSON cannot hold numpy's integers.
 
-    def checked_result(self, result: Any, extractor: str) -> np.ndarray:
-        """A model's result for one clip, as the array that is stored.
 
-        :raises ConfigError: it does not fit this description, so the extractor is at fault.
-        :raises DataError: it is empty or not finite, so the clip may be at fault.
-        """
-        array = as_array(result)
-        has_right_axes = array.ndim == 2 or (array.ndim == 1 and not self.has_frames)
-        if not has_right_axes or array.shape[-1] != self.dimension:
-            raise ConfigError(
-                f"The extractor {extractor!r} gave an array of shape {array.shape}, but describes its output as "
-                f"(frames, {self.dimension}). Mend encode_clips() or describe_output()."
-            )
-        check_values(array)
-        if self.codebook_size is None:
-            return array
-        if array.dtype.kind not in "iu" or array.min() < 0 or array.max() >= self.codebook_size:
-            raise ConfigError(
-                f"The extractor {extractor!r} gave {array.dtype} values from {array.min()} to {array.max()}, but "
-                f"describes its output as codes from 0 to {self.codebook_size - 1}. "
-                "Mend encode_clips() or describe_output()."
-            )
-        return array.astype(np.int16 if self.codebook_size <= 2**15 else np.int32, copy=False)
+def checked_result(spec: OutputSpec, result: Any, extractor: str) -> np.ndarray:
+    """A model's result for one clip, as the array that is stored.
 
-    def checked_codes(self, codes: Any, extractor: str) -> np.ndarray:
-        """Codes that a user wants decoded, as int64.
+    :raises ConfigError: it does not fit ``spec``, so the extractor is at fault.
+    :raises DataError: it is empty or not finite, so the clip may be at fault.
+    """
+    array = as_array(result)
+    has_right_axes = array.ndim == 2 or (array.ndim == 1 and not spec.has_frames)
+    if not has_right_axes or array.shape[-1] != spec.dimension:
+        raise ConfigError(
+            f"The extractor {extractor!r} gave an array of shape {array.shape}, but describes its output as "
+            f"(frames, {spec.dimension}). Mend encode_clips() or describe_output()."
+        )
+    check_values(array)
+    if spec.codebook_size is None:
+        return array
+    if array.dtype.kind not in "iu" or array.min() < 0 or array.max() >= spec.codebook_size:
+        raise ConfigError(
+            f"The extractor {extractor!r} gave {array.dtype} values from {array.min()} to {array.max()}, but "
+            f"describes its output as codes from 0 to {spec.codebook_size - 1}. "
+            "Mend encode_clips() or describe_output()."
+        )
+    return array.astype(np.int16 if spec.codebook_size <= 2**15 else np.int32, copy=False)
 
-        :raises DataError: they are not codes of this codec.
-        """
-        if self.codebook_size is None:
-            raise ConfigError(f"The extractor {extractor!r} gives no codes, so its output cannot be decoded.")
-        codes = as_array(codes)
-        if codes.ndim != 2 or codes.shape[1] != self.dimension or not len(codes) or codes.dtype.kind not in "iu":
-            raise DataError(
-                f"Expected integer codes of shape (frames, {self.dimension}), got {codes.dtype} {codes.shape}."
-            )
-        if codes.min() < 0 or codes.max() >= self.codebook_size:
-            raise DataError(
-                f"Codes must lie between 0 and {self.codebook_size - 1}, but these run from {codes.min()} to "
-                f"{codes.max()}. Remove any padding and vocabulary offsets first."
-            )
-        return codes.astype(np.int64)
+
+def checked_codes(spec: OutputSpec, codes: Any, extractor: str) -> np.ndarray:
+    """Codes that a user wants decoded, as int64.
+
+    :raises DataError: they are not codes of this codec.
+    """
+    if spec.codebook_size is None:
+        raise ConfigError(f"The extractor {extractor!r} gives no codes, so its output cannot be decoded.")
+    codes = as_array(codes)
+    if codes.ndim != 2 or codes.shape[1] != spec.dimension or not len(codes) or codes.dtype.kind not in "iu":
+        raise DataError(f"Expected integer codes of shape (frames, {spec.dimension}), got {codes.dtype} {codes.shape}.")
+    if codes.min() < 0 or codes.max() >= spec.codebook_size:
+        raise DataError(
+            f"Codes must lie between 0 and {spec.codebook_size - 1}, but these run from {codes.min()} to "
+            f"{codes.max()}. Remove any padding and vocabulary offsets first."
+        )
+    return codes.astype(np.int64)
 
 
 def as_array(values: Any) -> np.ndarray:

@@ -1,10 +1,13 @@
 """What each page says of its examples' results. A check's parameters are variables that the page's code has left."""
 
+import json
+from itertools import islice
 from pathlib import Path
 
 import numpy as np
 import torch
 
+from lhotse_samplers import SingleCutSampler
 from tests.docs.inputs import CLIPS
 
 #: The check of each page that has one.
@@ -20,6 +23,17 @@ def a_batch_of_codes_and_a_state_that_loads(batch, loader, state):
     assert [codes.shape[1] for codes in batch] == [7] * len(CLIPS)
     loader.load_state_dict(state)
     assert not list(loader)
+
+
+@about("docs/tutorial.md")
+def the_resumed_run_ends_where_an_unbroken_one_would(report, trainer, new_loader):
+    assert report.ready and report.to_dict()["samples"] == 8 and trainer.state.global_step == 6
+    unbroken = SingleCutSampler("data/mimi/cuts.jsonl.gz", max_duration=8, shuffle=True, constant_length=True)
+    assert len(list(islice(unbroken, 6))) == 6
+    saved = json.loads(Path("exp/tutorial/checkpoint-6/sampler_state.json").read_text())
+    resumed = new_loader()
+    resumed.load_state_dict(saved)
+    assert resumed.sampler.remaining_cuts == unbroken.remaining_cuts < unbroken.num_cuts
 
 
 @about("docs/corpora.md")

@@ -5,19 +5,24 @@ import runpy
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
+from unittest.mock import patch
 
+import pyarrow
 import soundfile
 from huggingface_hub import hf_hub_download
+from pyarrow import parquet
 from tokenizers import Tokenizer, models, pre_tokenizers
 
 from lhotse_ext import TokenLayout, prepare
 from lhotse_ext.models.s3_untrained import write_untrained_chatterbox
 from tests.docs.pages import ROOT
 from tests.spoken import run
-from tests.support import speech
+from tests.support import DEMO_CORPUS, speech
 from tests.training.aishell import write_aishell
 
 TINY = "openai/whisper-tiny"
+SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+HUB_DATASET = "hf-internal-testing/librispeech_asr_dummy"
 #: The seconds and the text of each clip. The texts are not what the clips say.
 CLIPS = {"LJ001-0001": (1.1, "Why is it blue?"), "LJ001-0002": (0.83, "Air scatters light.")}
 
@@ -31,6 +36,7 @@ def write_stand_ins(folder, snac):
     _link(folder / "hubertsiuzdak/snac_24khz", [snac / "config.json", snac / "pytorch_model.bin"])
     write_untrained_chatterbox(folder / "ResembleAI/chatterbox")
     _write_orpheus(folder / "unsloth/orpheus-3b-0.1-ft")
+    _write_small_language_model(folder / SMALL_MODEL)
     tiny = [Path(hf_hub_download(TINY, name)) for name in ("config.json", "model.safetensors")]
     for size in ("base", "small", "large-v3"):
         _link(folder / f"openai/whisper-{size}", tiny)
@@ -53,6 +59,33 @@ def _write_orpheus(folder):
     tokenizer = Tokenizer(models.WordLevel(vocabulary, "<unk>"))
     tokenizer.pre_tokenizer = pre_tokenizers.Whitespace()
     tokenizer.save(str(folder / "tokenizer.json"))
+
+
+def _write_small_language_model(folder):
+    """The real tokenizer, with a model that is quick to train."""
+    from transformers import LlamaConfig, LlamaForCausalLM
+
+    _link(folder, [Path(hf_hub_download(SMALL_MODEL, name)) for name in ("tokenizer.json", "tokenizer_config.json")])
+    sizes = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1}
+    LlamaForCausalLM(LlamaConfig(vocab_size=49152, **sizes)).save_pretrained(folder)
+
+
+@contextmanager
+def _hub_dataset():
+    """Eight of the demo's answers, with the files and columns of the dataset that the tutorial downloads."""
+    rows = []
+    for line in (DEMO_CORPUS / "pairs.jsonl").read_text().splitlines()[:8]:
+        pair = json.loads(line)
+        path = DEMO_CORPUS / pair["answer_audio"]
+        clip = {"file": f"/data/{path.name}", "audio": {"bytes": path.read_bytes(), "path": path.name}}
+        rows.append(clip | {"text": pair["answer"].upper(), "speaker_id": 1272, "chapter_id": 1, "id": pair["id"]})
+    snapshot = Path("snapshot").resolve()
+    (snapshot / "clean").mkdir(parents=True)
+    parquet.write_table(pyarrow.Table.from_pylist(rows), snapshot / "clean/validation-00000-of-00001.parquet")
+    files = "  data_files:\n  - split: validation\n    path: clean/validation-*\n"
+    (snapshot / "README.md").write_text(f"---\nconfigs:\n- config_name: clean\n{files}---\n")
+    with patch("huggingface_hub.snapshot_download", lambda name, **options: {HUB_DATASET: snapshot}[name]):
+        yield
 
 
 def _ljspeech():
@@ -135,5 +168,7 @@ def provide(code, stand_ins, stack):
     for path, make in FILES.items():
         if f'"{path}"' in code:
             make()
+    if HUB_DATASET in code:
+        stack.enter_context(_hub_dataset())
     if '"scheduler.json"' in code:
         stack.enter_context(_dask_cluster())
