@@ -60,7 +60,8 @@ def test_commands_parse(page):
     for _, arguments in calls(shell_lines(page), "lhotse[-_]ext"):
         parse(arguments)
     for _, arguments in calls((span.split() for span in code_spans(page)), "lhotse-ext"):
-        with suppress(click.MissingParameter):  # A sentence may name a command without its arguments.
+        # A sentence may name a command without its arguments, or with --help.
+        with suppress(click.MissingParameter, click.exceptions.Exit):
             parse(arguments)
 
 
