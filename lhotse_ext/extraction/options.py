@@ -28,6 +28,7 @@ class Options:
 
     def find_rank(self) -> Rank:
         try:
-            return find_rank(self.rank, self.world_size)
+            # A program that has made a process group of its own may well extract on its first rank alone.
+            return find_rank(self.rank, self.world_size, use_group=False)
         except ValueError as error:
             raise ConfigError(str(error)) from error

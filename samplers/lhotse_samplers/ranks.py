@@ -23,15 +23,16 @@ class Rank:
     local_rank: int = 0
 
 
-def find_rank(rank: int | None = None, world_size: int | None = None) -> Rank:
+def find_rank(rank: int | None = None, world_size: int | None = None, *, use_group: bool = True) -> Rank:
     """Return the rank and world size that were given, and look up those that were not.
 
     The first of these decides: a process group of ``torch.distributed``; ``RANK`` and ``WORLD_SIZE``, as
     torchrun sets them; the tasks that ``srun`` started. Without any of them the process is alone.
 
+    :param use_group: if False, only the launcher counts, and not a process group that the program has made.
     :raises ValueError: if the rank is not below the world size, or the environment leaves it in doubt.
     """
-    has_group = has_process_group()
+    has_group = use_group and has_process_group()
     if world_size is None:
         world_size = dist.get_world_size() if has_group else _launched_world_size()
     world_size = whole_number("world_size", world_size, least=1)

@@ -82,7 +82,7 @@ def test_any_layout_of_channels_and_samples(extractor):
         ([0.0, np.nan], "NaN"),
         (np.zeros((2, 2, 9)), "shape"),
         (np.arange(9, dtype="u1"), "uint8"),
-        ([3e38] * 3000, "not finite"),
+        ([3e38] * 3000, r"a sample of 3e\+38"),
     ],
 )
 def test_unusable_audio(extractor, samples, message):

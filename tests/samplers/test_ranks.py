@@ -94,6 +94,7 @@ def test_a_process_group_outranks_the_variables(monkeypatch):
     dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
     try:
         assert find_rank() == Rank()
+        assert find_rank(use_group=False) == Rank(3, 4)
     finally:
         dist.destroy_process_group()
 
