@@ -2,6 +2,7 @@
 
 A row is made of random cuts, so rows differ from epoch to epoch however small the corpus is. Only its last
 two cuts are chosen to fit: a few are tried for the last but one, and the last is the longest that has room.
+Where that fills poorly, as with long cuts of similar length, best fit is tried too, and the fewer rows win.
 """
 
 from __future__ import annotations
@@ -9,11 +10,12 @@ from __future__ import annotations
 import math
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterator
-from itertools import cycle
+from itertools import chain, cycle
 
 import numpy as np
 
 from lhotse_samplers.batches import Batches
+from lhotse_samplers.best_fit import RowRules, best_fit, shuffle_rows, within_limits
 from lhotse_samplers.budget import Budget, Costs
 from lhotse_samplers.hashing import permutation
 
@@ -21,6 +23,8 @@ _TRIES = 8
 _MOST_OF_ONE_LENGTH = 256
 #: A row that lacks no more than this share of its limit counts as full.
 _TOLERANCE = 0.001
+#: Random rows that are filled to this share are kept without a second try.
+_GOOD_FILL = 0.997
 
 
 def pack_rows(items: np.ndarray, costs: Costs, budget: Budget, key: int, ids: np.ndarray | None) -> Batches:
@@ -30,13 +34,27 @@ def pack_rows(items: np.ndarray, costs: Costs, budget: Budget, key: int, ids: np
 
     :param ids: a number for each item. No row gets two items with the same number.
     """
-    (lengths, limit), *others = sorted(costs, key=lambda each: -each[0].cumsum()[-1] / each[1])
-    other_costs = [(cost.tolist(), other_limit) for cost, other_limit in others]
-    id_of = range(len(items)) if ids is None else ids.tolist()
-    most_cuts = budget.max_cuts or len(items)
-    pool = _Pool(lengths, limit, key)
-    taken: list[int] = []
-    sizes: list[int] = []
+    costs = sorted(costs, key=lambda each: -each[0].cumsum()[-1] / each[1])
+    lengths, limit = costs[0]
+    rules = RowRules(
+        [(cost.tolist(), most) for cost, most in costs],
+        id_of=range(len(items)) if ids is None else ids.tolist(),
+        most_cuts=budget.max_cuts or len(items),
+    )
+    rows = _draw_rows(_Pool(lengths, limit, key), rules)
+    fewest_rows = max(np.minimum(lengths, limit).cumsum()[-1] / limit, len(items) / rules.most_cuts)
+    if len(rows) > math.ceil(fewest_rows / _GOOD_FILL):
+        tighter = best_fit(rules)
+        if len(tighter) < len(rows):
+            rows = shuffle_rows(tighter, rules, key)
+    return Batches.of_sizes(items[list(chain.from_iterable(rows))], [len(row) for row in rows])
+
+
+def _draw_rows(pool: _Pool, rules: RowRules) -> list[list[int]]:
+    """Empty the pool into rows of random items."""
+    (_, limit), *other_costs = rules.costs
+    id_of, most_cuts = rules.id_of, rules.most_cuts
+    rows = []
     while pool.members:
         first, load = pool.pop(pool.choose_first())
         row = {id_of[first]: first}
@@ -47,14 +65,13 @@ def pack_rows(items: np.ndarray, costs: Costs, budget: Budget, key: int, ids: np
                 place = next((other for other in places if id_of[pool.members[other]] not in row), -1)
             if place < 0 or load + pool.lengths[place] > limit:  # The sum can round differently from the room.
                 break
-            if other_costs and not _fit([*row.values(), pool.members[place]], other_costs):
+            if other_costs and not within_limits([*row.values(), pool.members[place]], other_costs):
                 break
             member, length = pool.pop(place)
             row[id_of[member]] = member
             load += length
-        taken += row.values()
-        sizes.append(len(row))
-    return Batches.of_sizes(items[taken], sizes)
+        rows.append(list(row.values()))
+    return rows
 
 
 class _Pool:
@@ -109,13 +126,3 @@ class _Pool:
             if waste < least_waste:
                 best, least_waste = place, waste
         return best
-
-
-def _fit(row: list[int], costs: list[tuple[list[float], float]]) -> bool:
-    for cost, limit in costs:
-        load = 0.0
-        for member in row:  # sum() rounds differently from Python 3.12 on.
-            load += cost[member]
-        if load > limit:
-            return False
-    return True

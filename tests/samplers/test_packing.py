@@ -38,6 +38,44 @@ def test_rows_are_99_percent_full_and_shuffled(name):
     assert len(mates[0] & mates[1]) < 0.03 * len(mates[0])
 
 
+def like_librispeech(count, seed=0):
+    rng = random.Random(seed)
+    durations = [rng.gauss(14.5, 1) if rng.random() < 0.75 else rng.uniform(2, 12) for _ in range(count)]
+    return CutSet([timed_cut(f"c{i}", duration) for i, duration in enumerate(durations)])
+
+
+def rows_of_best_fit_decreasing(cuts):
+    rooms = []
+    for tokens in sorted((cut.num_tokens for cut in cuts), reverse=True):
+        if max(rooms, default=0) < tokens:
+            rooms.append(4096)
+        rooms[rooms.index(min(room for room in rooms if room >= tokens))] -= tokens
+    return len(rooms)
+
+
+def test_long_cuts_of_similar_length_fill_as_well_as_by_best_fit_and_are_still_shuffled():
+    cuts = like_librispeech(1000)
+    sampler, mates = SingleCutSampler(cuts, max_tokens=4096, pack=True, shuffle=True), []
+    for epoch in range(2):
+        sampler.set_epoch(epoch)
+        rows = list(sampler)
+        assert len(rows) <= rows_of_best_fit_decreasing(cuts)
+        assert fill(rows) >= 0.98
+        assert sorted(cut.id for row in rows for cut in row) == sorted(cuts.ids)
+        mates.append({(a, b) for row in rows for a in row.ids for b in row.ids if a < b})
+    assert len(mates[0] & mates[1]) < 0.15 * len(mates[0])
+
+
+@pytest.mark.parametrize("options", [{}, {"max_cuts": 4}, {"max_duration": 47.5}, {"buffer_size": 300}])
+def test_rows_of_best_fit_keep_every_limit_and_hold_no_id_twice(options):
+    mix = Mixture({"a": like_librispeech(600), "b": like_librispeech(40, seed=1)}, {"a": 3, "b": 1}, by="cuts")
+    rows = list(SingleCutSampler(mix, max_tokens=4096, pack=True, shuffle=True, **options))
+    assert fill(rows) >= 0.96
+    assert sum(map(len, rows)) == 640
+    assert all(len(set(row.ids)) == len(row) <= options.get("max_cuts", 640) for row in rows)
+    assert all(sum(cut.duration for cut in row) <= options.get("max_duration", 50) for row in rows)
+
+
 def test_a_mixtures_rows_are_full_and_hold_no_id_twice():
     mix = Mixture({"a": timed_cuts(1200, 2, 20), "b": timed_cuts(30, 2, 12)}, {"a": 7, "b": 3}, by="tokens")
     rows = list(SingleCutSampler(mix, max_tokens=4096, pack=True, shuffle=True))

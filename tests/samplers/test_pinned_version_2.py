@@ -23,6 +23,9 @@ def make(case, folder, weights=None, **options):
     corpora = {"a": corpus(1200, 7), "b": corpus(500, 13), "c": corpus(40, 5)}
     if case == "packed":
         return SingleCutSampler(corpus(9000, 7), **options)
+    if case == "best fit":
+        durations = [13 + i * i % 307 / 100 if i % 4 else 2 + i * i % 997 / 100 for i in range(600)]
+        return SingleCutSampler(CutSet([timed_cut(f"c{i}", each) for i, each in enumerate(durations)]), **options)
     if case == "packed stream":
         return SingleCutSampler(present(corpora["a"], "stream", folder), **options)
     if case == "constant":
@@ -46,7 +49,17 @@ def digests(sampler):
 
 
 @pytest.mark.parametrize(
-    "case", ["packed", "packed stream", "constant", "reweighted", "packed mixture", "mixed pairs", "chance meetings"]
+    "case",
+    [
+        "packed",
+        "best fit",
+        "packed stream",
+        "constant",
+        "reweighted",
+        "packed mixture",
+        "mixed pairs",
+        "chance meetings",
+    ],
 )
 def test_a_saved_state_opens_and_gives_the_same_batches(case, tmp_path):
     pinned = json.loads(PINNED.read_text())[case]
