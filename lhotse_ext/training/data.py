@@ -148,6 +148,9 @@ def _training_split(names: Collection[str], wanted: str | None, where: object) -
 def _validation_split(names: Collection[str], train: str) -> str | None:
     """The part that goes with ``train``: ``en_validation`` for ``en_train``, and otherwise the first that fits."""
     fitting = [name for name in names if _VALIDATION_WORD.search(name) and side_of(name) in ("", side_of(train))]
+    # A loss on the cuts that are trained on would pass for a held-out one. Only ``dev`` is promised in any case.
+    if train in fitting and train != "dev":
+        fitting.remove(train)
     for name in fitting:
         if _VALIDATION_WORD.sub("train", name) == (train or "train"):
             return name

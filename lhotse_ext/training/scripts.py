@@ -74,7 +74,9 @@ def read_config(
     own = content.get(section) or {}
     if not isinstance(own, dict):
         raise ConfigError(f"{path}: {section} must hold indented lines of 'key: value', but is {own!r}.")
-    values = {key: value for key, value in content.items() if shared and key not in (*_SECTIONS, section)} | own
+    # A plain value is a setting, also under a script's name, as in ``finetune: true``.
+    sections = [key for key in (*_SECTIONS, section) if isinstance(content.get(key), dict | None)]
+    values = {key: value for key, value in content.items() if shared and key not in sections} | own
     for override in overrides:
         key, equals, value = override.partition("=")
         if not equals:

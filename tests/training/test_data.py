@@ -1,9 +1,12 @@
+from dataclasses import make_dataclass
+
 import pytest
 import torch
 
 from lhotse_ext import ConfigError
 from lhotse_ext.datasets.packing import pack_sequences, pad_sequences
 from lhotse_ext.training import TokenModel, read_splits, write_parts
+from lhotse_ext.training.scripts import read_config
 from tests.samplers.kit import make_cut
 
 
@@ -15,6 +18,9 @@ from tests.samplers.kit import make_cut
         (["test", "train", "validation"], None, ("train", "validation")),
         (["train", "validated"], None, ("train", None)),
         (["dev-clean", "dev-other", "test-clean", "train-clean-100"], None, ("train-clean-100", "dev-clean")),
+        (["dev"], "dev", ("dev", "dev")),
+        (["dev-clean"], None, ("dev-clean", None)),
+        (["dev-clean", "dev-other"], "dev-clean", ("dev-clean", "dev-other")),
         (["de_train", "de_validation", "en_train", "en_validation"], "en_train", ("en_train", "en_validation")),
         (["dev_source", "dev_target", "train_source", "train_target"], "train_target", ("train_target", "dev_target")),
     ],
@@ -23,6 +29,12 @@ def test_the_parts_to_train_and_validate_on(tmp_path, parts, wanted, expected):
     write_parts(tmp_path, {part: [make_cut(f"of {part}", 1)] for part in parts})
     found = [cuts and next(iter(cuts)).id.removeprefix("of ") for cuts in read_splits(tmp_path, wanted)]
     assert tuple(found) == expected
+
+
+def test_a_setting_may_have_the_name_of_another_script(tmp_path):
+    config_type = make_dataclass("Config", [("epochs", int), ("finetune", bool, False)])
+    (tmp_path / "config.yaml").write_text("finetune: true\nprepare:\ngenerate: {top_p: 1}\ntrain: {epochs: 2}\n")
+    assert read_config(config_type, tmp_path / "config.yaml", "train", []) == config_type(2, True)
 
 
 def test_a_choice_between_parts_is_left_to_the_user(tmp_path):
