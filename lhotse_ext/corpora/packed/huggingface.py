@@ -94,7 +94,7 @@ def _is_corpus(path: Path, folder: Folder) -> bool:
 def _listed_entries(shard: Shard, file: ArrowFile, context: Context) -> Iterator[Entry | Rejection]:
     """The entries of a file that only names its audio, as any other table does."""
     try:
-        table = table_of_records(shard.path, lambda: enumerate(file.rows(), start=1))
+        table = table_of_records(shard.path, lambda: enumerate(file.rows(), start=1), exact_keys=True)
     except BrokenShardError as error:
         yield broken_shard(shard, error)
         return

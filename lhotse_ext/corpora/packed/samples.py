@@ -79,7 +79,7 @@ class SampleReader:
         self._examples += novel
         others = [sample for sample in samples[:_EXAMPLES] if not sample.problem and sample not in novel]
         self._batch = self._examples + others
-        table = table_of_records(self._path, self._records)
+        table = table_of_records(self._path, self._records, exact_keys=True)
         roles = assign_packed_roles(table, self._options, self._exists, self._audio_columns, self._code_columns)
         self._rows = _SampleRows(table, roles, self._finder, self._audio_columns)
         names = table.names or []
@@ -143,6 +143,8 @@ class SampleReader:
 
 def _ignore_times_in_original(clip: Clip, seconds: float) -> None:
     """Packed audio is usually cut already, and its times say where it lay in the original recording."""
+    if clip.duration is not None and clip.duration < seconds / 2:
+        return  # These times cannot stand for the whole of the audio, so they must fit inside it.
     end = None if clip.duration is None else round(clip.start + clip.duration, 9)
     if end is None or end > seconds + END_TOLERANCE:
         if clip.start:

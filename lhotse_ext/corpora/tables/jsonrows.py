@@ -63,10 +63,14 @@ def _explain(error: Exception) -> str:
     return "nested too deeply" if isinstance(error, RecursionError) else str(error)
 
 
-def table_of_records(path: Path, records: Callable[[], Iterable[tuple[int, Any]]]) -> CorpusTable:
+def table_of_records(
+    path: Path, records: Callable[[], Iterable[tuple[int, Any]]], *, exact_keys: bool = False
+) -> CorpusTable:
     """Make a table of objects. A nested key becomes ``audio.path``, and numbers stay as typed.
 
     :param records: reads each object with its number, from the start. A ValueError stands for one that is unreadable.
+    :param exact_keys: a program wrote the keys, so ``audio.path`` and ``audio_path`` are two columns, and not two
+        spellings of one.
     """
     columns: dict[str, int] = {}  # By each spelling of a key.
     folded: dict[str, int] = {}
@@ -74,7 +78,7 @@ def table_of_records(path: Path, records: Callable[[], Iterable[tuple[int, Any]]
 
     def add_columns(number: int, keys: Iterable[str]) -> None:
         for key in keys:
-            columns[key] = folded.setdefault(fold(key), len(names))
+            columns[key] = folded.setdefault(key if exact_keys else fold(key), len(names))
             if columns[key] == len(names):
                 names.append(key)
         if len(names) > MAX_COLUMNS:
@@ -100,9 +104,7 @@ def _row(number: int, values: dict[str, Any], columns: dict[str, int], width: in
     cells, raw, problem = [""] * width, [None] * width, None
     for key, value in values.items():
         column, cell = columns[key], as_text(value)
-        if not cell and isinstance(value, list) and meaning_of(key):
-            problem = f"{key!r} holds a list. Give it a single value."
-        elif cells[column] and cell not in ("", cells[column]) and meaning_of(key):
+        if cells[column] and cell not in ("", cells[column]) and meaning_of(key):
             problem = f"two spellings of the key {key!r} have different values. Keep one."
         if cell or not cells[column]:
             cells[column], raw[column] = cell, value

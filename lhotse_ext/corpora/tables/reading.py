@@ -89,6 +89,7 @@ class RowReader:
         self._roles = {role: columns for role, columns in roles.items() if columns}
         times = [role for role in self._roles if role.endswith(("start", "end", "duration"))]
         self._time_columns = [(role, column) for role in times for column in self._roles[role]]
+        self._role_columns = [column for columns in self._roles.values() for column in columns]
         self._prefixes = {side: f"{side}_" for side in SIDES} if "source_audio" in roles else {"": ""}
         self._place_prefix = f"{table.path}, {'row' if table.path.suffix in ('.parquet', '.arrow') else 'line'}"
         self._others = OtherColumns(table, self._roles)
@@ -173,6 +174,10 @@ class RowReader:
     def _check(self, row: Row, values: Values) -> None:
         if row.problem:
             raise DataError(row.problem)
+        for column in () if self._table.delimiter else self._role_columns:
+            if isinstance(row.raw[column], list):
+                name = self._table.label(column)
+                raise DataError(f"{name} holds a list. Give it a single value, or choose the columns with --column.")
         if is_undecoded("".join(values.values())):
             raise DataError("it has bytes that do not fit the file's encoding. Retype it, or pass --encoding.")
         if len(row.cells) < self._min_width:

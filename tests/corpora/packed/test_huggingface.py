@@ -317,3 +317,20 @@ def test_a_parquet_file_beside_another_corpus_is_not_taken_for_it(tmp_path, run)
     (tmp_path / "corpus/a.wav").write_bytes(clip(0))
     (tmp_path / "corpus/a.txt").write_text("Loose.")
     assert texts(run().parts[""]) == {"a": "Loose."}
+
+
+def test_columns_with_like_names_and_lists_that_have_no_role_are_kept(tmp_path, run):
+    others = {"key": "utt0", "audio_path": "/elsewhere/0.wav", "answer": ["Yes", "No"], "speaker": ["ann", "bob"]}
+    write_parquet(tmp_path / "corpus/train.parquet", rows([0], **others))
+    with pytest.raises(DataError, match=r"'speaker' holds a list.*--column"):
+        run()
+    (cut,) = run(columns={"speaker": None}).parts[""]
+    assert (cut.id, cut.audio_path, cut.answer) == ("utt0", "/elsewhere/0.wav", ["Yes", "No"])
+    assert_audio(cut, clip(0))
+
+
+def test_a_short_segment_past_the_end_is_not_given_the_whole_audio(tmp_path, run):
+    write_parquet(tmp_path / "corpus/train.parquet", rows([0], start=0.45, end=0.6) + rows([4], start=0.1, end=0.2))
+    corpus = run()
+    assert [(cut.start, cut.duration) for cut in corpus.parts[""]] == [(0.1, 0.1)]
+    assert "is not inside" in reasons(corpus)["clip0"]

@@ -258,3 +258,9 @@ def test_extraction_from_a_tar_equals_that_from_files_and_survives_a_move(tmp_pa
     write_tar(tmp_path / "moved/a.tar", [("k0.wav", clip(9)), *simple(range(3))[1:]])
     changed = extracted("moved", "out")
     assert changed[0] != expected[0] and changed[1:] == expected[1:]
+
+
+def test_a_json_key_named_key_is_the_id(tmp_path):
+    about = json.dumps({"key": "utt0", "text": "Words."}).encode()
+    write_tar(tmp_path / "shard-000000.tar", [("k0.wav", clip(0)), ("k0.json", about)])
+    assert texts(read_corpus(tmp_path).parts[""]) == {"utt0": "Words."}
