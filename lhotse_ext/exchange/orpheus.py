@@ -3,12 +3,13 @@
 import logging
 import math
 import os
-from collections.abc import Iterable, Iterator, Mapping
+from array import array
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, suppress
-from itertools import islice
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from lhotse.cut import Cut
 
 from lhotse_ext.datasets.orpheus import OrpheusDataset
@@ -21,9 +22,9 @@ from lhotse_ext.exchange.outcome import Outcome
 from lhotse_ext.exchange.splits import shard_name, split_files, split_names
 from lhotse_ext.files import replacing, user_path, writing_in
 from lhotse_ext.store.provenance import Provenance
+from lhotse_ext.text.tokens import TokenLayout
 
 _DEFAULT_MAX_BYTES = 500_000_000
-_COMPARED_ROWS = 10_000  # This many of a split's first rows tell whether a new export is of the same clips.
 
 _log = logging.getLogger(__name__)
 
@@ -93,7 +94,7 @@ class _Export:
             for split, cuts in splits.items():
                 rows = self._rows(cuts)
                 if split in earlier and not overwrite:
-                    rows = _of_the_same_clips(rows, earlier[split], split)
+                    rows = _of_the_same_clips(rows, earlier[split], split, self._dataset)
                 if not (writer := self._writer(rows)):
                     _log.warning("No cut of the split %r is usable, so it is not written.", split)
                     continue
@@ -166,20 +167,37 @@ def _earlier_exports(folder: Path, replaced: Mapping[str, Any]) -> dict[str, lis
 
 
 def _of_the_same_clips(
-    rows: Iterator[dict[str, Any]], earlier: list[OrpheusFile], split: str
+    rows: Iterator[dict[str, Any]], earlier: list[OrpheusFile], split: str, dataset: OrpheusDataset
 ) -> Iterator[dict[str, Any]]:
     """Pass ``rows`` on, and refuse at their end if most are not the clips of the files that they are to replace."""
     # Corpora often number each split's clips from 0, so the id alone does not identify a clip.
-    columns = [name for name in ("id", "text", "duration") if name in earlier[0].columns]
-    old_rows = islice((row for file in earlier for row in file.rows(*columns)), _COMPARED_ROWS)
-    old_clips = {tuple(row[name] for name in columns) for row in old_rows}
-    count = shared = 0
+    labels = [name for name in ("id", "text") if name in earlier[0].columns]
+
+    def labels_of(row: dict[str, Any]) -> int:
+        return hash(tuple(row[name] for name in labels))
+
+    new_labels, new_audio = array("q"), array("q")
     for row in rows:
-        count += 1
-        shared += tuple(row[name] for name in columns) in old_clips
+        new_labels.append(labels_of(row))
+        new_audio.append(_audio_of(row, dataset.layout))
         yield row
-    if 2 * shared < min(count, len(old_clips)):
+    old_labels = (labels_of(row) for file in earlier for row in file.rows(*labels))
+    # Clips that were renamed, or whose texts were edited, still have the same codes.
+    old_audio = (_audio_of(row, dataset.layout) for file in earlier for row in file.rows("input_ids"))
+    if not _mostly_shared(new_labels, old_labels) and not _mostly_shared(new_audio, old_audio):
         raise ConfigError(
             f"{earlier[0].path.parent} already has a split {split!r} of other clips. Give the new split its own name "
             "with --split (in Python, pass {name: cuts}), or replace the old one with --overwrite."
         )
+
+
+def _audio_of(row: dict[str, Any], layout: TokenLayout) -> int:
+    """A hash of a row's audio ids."""
+    ids = np.asarray(row["input_ids"], np.int64)
+    return hash(ids[ids >= layout.audio_start].tobytes())
+
+
+def _mostly_shared(new: Sequence[int], old: Iterable[int]) -> bool:
+    """Whether the smaller of two sets of hashes shares at least half of them with the other."""
+    old_hashes = np.fromiter(old, np.int64)
+    return 2 * int(np.isin(np.asarray(new), old_hashes).sum()) >= min(len(new), len(old_hashes))

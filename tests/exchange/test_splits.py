@@ -96,7 +96,7 @@ def test_a_single_file_beside_a_card_joins_its_splits(tmp_path, export, load):
 def test_other_clips_replace_a_split_only_when_asked(tmp_path, export, load):
     export(write(tmp_path, "a/cuts.jsonl.gz", 3))
     export(write(tmp_path, "a/cuts.jsonl.gz", 2))
-    before, other = (tmp_path / "out" / "train.parquet").read_bytes(), write(tmp_path, "b/cuts.jsonl.gz", 1)
+    before, other = (tmp_path / "out" / "train.parquet").read_bytes(), write(tmp_path, "b/cuts.jsonl.gz", 1, frames=9)
     assert "--split" in export(other, status=2)
     assert names(tmp_path) == ["README.md", "train.parquet"]
     assert (tmp_path / "out" / "train.parquet").read_bytes() == before
@@ -104,6 +104,16 @@ def test_other_clips_replace_a_split_only_when_asked(tmp_path, export, load):
     assert load().num_rows == {"train": 2, "extra": 1}
     export(other, "--overwrite")
     assert load().num_rows == {"train": 1, "extra": 1}
+
+
+def test_the_same_clips_replace_a_split_after_their_texts_ids_or_audio_changed(tmp_path, export, load):
+    path = write(tmp_path, "a/cuts.jsonl.gz", 3)
+    export(path)
+    export(write(tmp_path, "a/cuts.jsonl.gz", 3, frames=9))
+    cuts = CutSet.from_file(path).to_eager().modify_ids("new-{}".format).transform_text(str.upper)
+    cuts.to_file(path)
+    export(path)
+    assert list(load()["train"]["text"]) == [cut.supervisions[0].text for cut in cuts]
 
 
 def test_splits_of_another_layout_or_model_and_files_of_other_tools_are_left_alone(tmp_path, export):
