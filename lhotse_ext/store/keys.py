@@ -7,6 +7,7 @@ those change, :mod:`lhotse_ext.store.digests` tells whether the samples have cha
 import hashlib
 import json
 import os
+import re
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
@@ -19,6 +20,7 @@ from lhotse_ext.store.rows import Row, local_file
 
 #: A key's 24 hexadecimal digits as bytes, for arrays that hold the keys of a whole corpus.
 KEY = np.dtype("S12")
+_CHANGE_OF_FOLDER = re.compile(r"cd (?:'(?P<quoted>[^']+)'|(?P<bare>\S+)) && ")
 
 
 def audio_key(cut: Cut | Row, folder: Path) -> str:
@@ -115,11 +117,18 @@ def _describe_source(kind: str, source: Any, prefix: str) -> Any:
     if kind == "file":
         return _describe_file(source, prefix)
     if kind == "command":  # A Kaldi-style pipe depends on the files that it names.
-        words = [word.strip("'\"") for word in source.split()[1:]]
-        return [source, *(_describe_file(word, prefix) for word in words if os.path.isfile(word))]  # noqa: PTH113
+        return [source, *(_describe_file(path, prefix) for path in _files_named_by(source))]
     if tar := local_file(kind, source):
         return [*_describe_file(tar, prefix), source.removeprefix(tar)]
     return source
+
+
+def _files_named_by(command: str) -> list[str]:
+    """The words of a shell command that are files. After ``cd FOLDER &&``, relative paths start from there."""
+    words = [word.strip("'\"") for word in command.split()[1:]]
+    if start := _CHANGE_OF_FOLDER.match(command):
+        words = [os.path.join(start["quoted"] or start["bare"], word) for word in words]  # noqa: PTH118
+    return list(filter(os.path.isfile, words))
 
 
 def _describe_file(path: str, prefix: str) -> list[Any]:

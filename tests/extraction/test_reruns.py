@@ -86,9 +86,10 @@ def test_a_field_that_another_command_adds_meanwhile_is_kept(cuts, snac, whisper
     assert contents(extract(cuts, {"snac": snac}, tmp_path / "out")) == clean
 
 
-def test_a_file_replaced_behind_a_pipe(cuts, snac, tmp_path):
+@pytest.mark.parametrize("command", ["cat {}/audio/clip1.wav", "cd '{}' && cat audio/clip1.wav"])
+def test_a_file_replaced_behind_a_pipe(cuts, snac, tmp_path, command):
     cut = cuts[1]
-    cut.recording.sources = [AudioSource("command", [0], f"cat {tmp_path}/audio/clip1.wav")]
+    cut.recording.sources = [AudioSource("command", [0], command.format(tmp_path))]
     before = extract(CutSet.from_cuts([cut]), {"snac": snac}, tmp_path / "out")[0].load_snac()
     write_cut(tmp_path / "audio/clip1.wav", speech(1, 22050, 50), 22050)
     after = extract(CutSet.from_cuts([cut]), {"snac": snac}, tmp_path / "out")[0].load_snac()
