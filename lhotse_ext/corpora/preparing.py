@@ -21,6 +21,7 @@ from lhotse_ext.corpora.reading import CorpusScan
 from lhotse_ext.corpora.summary import PartSummary
 from lhotse_ext.errors import ConfigError, DataError, Rejection
 from lhotse_ext.files import user_path, writing_in, writing_jsonl
+from lhotse_ext.store.edits import keeping_later_work
 from lhotse_ext.store.folder import manifest_path, refuse_other_manifests, write_rejections
 from lhotse_ext.store.manifests import checked_cuts, open_cuts
 
@@ -59,7 +60,8 @@ def write_corpus(scan: CorpusScan, output_dir: Path) -> dict[str, PartSummary]:
     """Write the manifests and the list of rejections, and say what each part holds."""
     _check_call(scan, output_dir)
     stored = ((reader.part, cut.to_dict()) for reader in scan.stored for cut in checked_cuts(reader.open()))
-    parts = _write_parts(chain(scan.rows(), stored), output_dir, plain=not scan.stored)
+    with keeping_later_work(output_dir):
+        parts = _write_parts(chain(scan.rows(), stored), output_dir, plain=not scan.stored)
     with writing_in(output_dir):
         write_rejections(output_dir, scan.rejected)
     return parts

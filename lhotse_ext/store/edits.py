@@ -6,13 +6,13 @@ into the new manifest as a version control system would merge it.
 
 import logging
 import sqlite3
-from collections.abc import Collection
-from contextlib import closing
+from collections.abc import Collection, Iterator
+from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import Any
 
-from lhotse_ext.files import compressing, copy_file, plain_json_line, same_content, scratch_in
-from lhotse_ext.store.folder import keep_copy, manifest_path, unedited_path
+from lhotse_ext.files import compressing, copy_file, plain_json_line, same_content, scratch_in, writing_in
+from lhotse_ext.store.folder import job_path, keep_copy, manifest_path, unedited_path, written_manifests
 from lhotse_ext.store.job import Job
 from lhotse_ext.store.manifests import UNREADABLE
 from lhotse_ext.store.paths import manifest_rows
@@ -37,6 +37,33 @@ def publish(job: Job, part: str, draft: Path, comes_from_folder: bool) -> None:
             copy_file(draft, manifest)
     if not comes_from_folder:
         copy_file(draft, unedited)
+
+
+@contextmanager
+def keeping_later_work(folder: Path) -> Iterator[None]:
+    """For a block that writes a folder's manifests afresh: keep a copy of each one that has fields or word times."""
+    copies = {}
+    for manifest in sorted(written_manifests(folder)):
+        if job_path(folder).exists() or _has_word_times(manifest):
+            with writing_in(folder):
+                if copy := keep_copy(manifest):
+                    copies[manifest] = copy
+    try:
+        yield
+    finally:
+        for manifest, copy in copies.items():
+            if same_content(manifest, copy):
+                copy.unlink(missing_ok=True)
+            else:
+                _log.warning("%s was replaced, with any fields and word times. It is kept as %s.", manifest, copy)
+
+
+def _has_word_times(manifest: Path) -> bool:
+    try:
+        with manifest.open("rb") as file:
+            return any(b'"alignment"' in line for line in lines_of(file, compressed=True))
+    except UNREADABLE:  # Writing a damaged manifest again is the way to mend it.
+        return False
 
 
 def _publish_with_edits(draft: Path, manifest: Path, unedited: Path, fields: Collection[str]) -> None:

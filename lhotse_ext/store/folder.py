@@ -1,6 +1,7 @@
 """Where a dataset's folder keeps its manifests and its list of rejections, and how they are found."""
 
 import json
+import logging
 import os
 import re
 from collections.abc import Iterable, Iterator
@@ -17,6 +18,7 @@ MANIFEST_NAME = re.compile(
     r"(?:(?P<corpus>.*?)[_-])??(?P<kind>cuts|recordings|supervisions)(?:[_-](?P<part>.+?))?\.jsonl?(?:\.gz)?"
 )
 _COPIES = "before-extraction"
+_log = logging.getLogger(__name__)
 
 
 def manifest_path(output_dir: Path, part: str) -> Path:
@@ -24,10 +26,14 @@ def manifest_path(output_dir: Path, part: str) -> Path:
     return output_dir / f"{part_name('cuts', part)}.jsonl.gz"
 
 
+def written_manifests(folder: Path) -> set[Path]:
+    """The files in ``folder`` that have a name which :func:`manifest_path` gives."""
+    return {*folder.glob("cuts.jsonl.gz"), *folder.glob("cuts_*.jsonl.gz")}
+
+
 def refuse_other_manifests(output_dir: Path, parts: Iterable[str]) -> None:
     """A folder's manifests are read as one corpus, so none may be left over from another."""
-    present = {*output_dir.glob("cuts.jsonl.gz"), *output_dir.glob("cuts_*.jsonl.gz")}
-    if others := sorted(present - {manifest_path(output_dir, part) for part in parts}):
+    if others := sorted(written_manifests(output_dir) - {manifest_path(output_dir, part) for part in parts}):
         raise ConfigError(
             f"{output_dir} holds {', '.join(other.name for other in others)}, which this corpus would not "
             "replace, so old and new cuts would be mixed. Remove them, or choose another output folder."
@@ -37,7 +43,7 @@ def refuse_other_manifests(output_dir: Path, parts: Iterable[str]) -> None:
 def cut_manifests(folder: Path) -> dict[str, Path]:
     """The cut manifests in ``folder`` by part, with training data first. The result is empty if there are none.
 
-    :raises DataError: two manifests claim the same part.
+    :raises DataError: two manifests claim the same part, and neither has the name that we would write it under.
     """
     found: dict[str, Path] = {}
     for path in sorted(folder.iterdir()):
@@ -47,6 +53,9 @@ def cut_manifests(folder: Path) -> dict[str, Path]:
         if not _holds_cuts(path):
             continue
         part = "" if name["part"] in (None, "all") else name["part"]
+        if path != (written := manifest_path(folder, part)) and written.is_file():
+            _log.warning("%s: reading %s, not %s. To read that one, give it by name.", folder, written.name, path.name)
+            continue
         if part in found:
             what = f"its {part} part" if part else "the corpus"
             raise DataError(f"{folder}: {what} could be any of {found[part].name}, {path.name}. Give the one to read.")

@@ -9,8 +9,9 @@ import pytest
 from lhotse import CutSet
 from lhotse.utils import fastcopy
 
-from lhotse_ext import DataError, load_field
+from lhotse_ext import DataError, load_field, prepare, relocate
 from lhotse_ext.store.fields import attach
+from lhotse_ext.store.folder import find_parts
 from lhotse_ext.store.shards import ready_made_shard, store_arrays
 from tests.extraction.kit import as_manifest, assert_fresh, change_one_sample, edit, rows, run
 
@@ -164,3 +165,28 @@ def test_a_shard_list_with_an_impossible_shape_is_named_and_computed_again(corpu
     listing.write_text(json.dumps(content))
     assert_fresh(run(corpus, manifest.parent)[0])
     assert f"{listing.with_suffix('.h5')} is missing or damaged" in caplog.text
+
+
+@pytest.mark.parametrize("is_extracted", [False, True])
+def test_preparing_again_keeps_a_copy_of_what_was_added(corpus, tmp_path, caplog, is_extracted):
+    manifest = tmp_path / "out/cuts.jsonl.gz"
+    prepare(corpus, manifest.parent)
+    if is_extracted:
+        run(manifest, manifest.parent)
+    else:
+        edit(manifest, add_words)
+    added = manifest.read_bytes()
+    prepare(corpus, manifest.parent)
+    kept = copies(manifest)
+    assert added in kept and "was replaced" in caplog.text
+    prepare(corpus, manifest.parent)
+    assert copies(manifest) == kept
+
+
+def test_our_manifest_wins_over_another_of_the_same_part(manifest, caplog):
+    shutil.copy(manifest, manifest.with_name("aligned_cuts.jsonl.gz"))
+    assert find_parts(manifest.parent) == {"": manifest} and "not aligned_cuts.jsonl.gz" in caplog.text
+    assert len(relocate(manifest.parent)) == 2
+    manifest.rename(manifest.with_name("other_cuts.jsonl.gz"))
+    with pytest.raises(DataError, match="could be any of"):
+        find_parts(manifest.parent)
