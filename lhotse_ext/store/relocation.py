@@ -1,5 +1,6 @@
 """Mending the manifests in a folder that was moved or copied. Lhotse needs absolute paths."""
 
+import logging
 import os
 from contextlib import ExitStack
 from functools import lru_cache
@@ -7,11 +8,13 @@ from pathlib import Path, PurePath
 
 from lhotse_ext.errors import DataError
 from lhotse_ext.files import compressing, copy_file, plain_json_line, replacing, same_content, user_path, writing_in
-from lhotse_ext.store.folder import all_manifests, cut_manifests, job_path, unedited_path
+from lhotse_ext.store.folder import all_manifests, copied_audio_folder, cut_manifests, job_path, unedited_path
 from lhotse_ext.store.job import Job, read_fields
 from lhotse_ext.store.manifests import manifest_kind
 from lhotse_ext.store.paths import files_in, manifest_rows
 from lhotse_ext.store.rows import Row, stored_fields
+
+_log = logging.getLogger(__name__)
 
 
 def relocate(folder: str | os.PathLike[str]) -> list[Path]:
@@ -43,6 +46,8 @@ def relocate(folder: str | os.PathLike[str]) -> list[Path]:
                 stream.writelines(plain_json_line(moves.mend(row)) for row in manifest_rows(manifest))
     for manifest, copy in unedited.items():
         copy_file(manifest, copy)
+    if moves.guess:
+        _log.warning("Some files were matched by their names alone, such as %s, taken to be %s now.", *moves.guess)
     return manifests
 
 
@@ -63,12 +68,16 @@ class _Moves:
         for parent, children, _ in os.walk(root):
             folder = Path(parent)
             children[:] = sorted(set(children) - {"shards", "mixes"})
-            for shard in folder.glob("shards/*/*.h5"):
+            # Copies of packed audio lie under a digest of their content, so their names are as sure as a shard's.
+            copies = copied_audio_folder(folder).glob("[0-9a-f]" * 24 + "/*.tar")
+            for shard in [*folder.glob("shards/*/*.h5"), *copies]:
                 self._datasets.setdefault(shard.parts[-3:], []).append(folder)
             if job_path(folder).is_file():
                 job = Job(folder, read_fields(job_path(folder)))
                 self._shard_folders |= {job.shard_folder(name).name: job.shard_folder(name) for name in job.fields}
         self._moves: dict[PurePath, Path] = {}  # The old and the new place of each folder that is known to have moved.
+        #: The old and new path of the first file that was recognised by the end of its path alone.
+        self.guess: tuple[str, Path] | None = None
         self._shard = lru_cache(1 << 16)(self._find_shard)
         self._file = lru_cache(1 << 12)(self._find_file)
 
@@ -102,6 +111,8 @@ class _Moves:
         old_path = Path(path)
         if not old_path.is_absolute() or (old_path.is_relative_to(self._root) and old_path.exists()):
             return path
+        if old_path.parts[-3:] in self._datasets:
+            return self._shard(path)
         for old, new in self._moves.items():
             moved = Path(os.path.normpath(new / os.path.relpath(old_path, old)))
             # What lay beside the folder has moved with it only if it is no longer there.
@@ -110,6 +121,7 @@ class _Moves:
         if not old_path.exists():  # With no shard to go by, the longest end of the path that exists here decides.
             for start in range(1, len(old_path.parts)):
                 if (moved := self._root.joinpath(*old_path.parts[start:])).exists():
+                    self.guess = self.guess or (path, moved)
                     return str(moved)
         return path
 

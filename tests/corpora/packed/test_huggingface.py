@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
-from lhotse_ext import ConfigError, CorpusOptions, DataError, prepare
+from lhotse_ext import ConfigError, CorpusOptions, DataError, prepare, relocate
 from lhotse_ext.corpora import read_corpus
 from lhotse_ext.corpora.packed import arrow_rows
 from tests.corpora.packed.kit import (
@@ -334,3 +334,10 @@ def test_a_short_segment_past_the_end_is_not_given_the_whole_audio(tmp_path, run
     corpus = run()
     assert [(cut.start, cut.duration) for cut in corpus.parts[""]] == [(0.1, 0.1)]
     assert "is not inside" in reasons(corpus)["clip0"]
+
+
+def test_a_copy_of_a_prepared_folder_is_pointed_at_its_own_audio(tmp_path):
+    prepare(write_parquet(tmp_path / "a.parquet", [{"audio": audio(0), "text": "Words."}]), tmp_path / "first")
+    relocate(shutil.copytree(tmp_path / "first", tmp_path / "second"))
+    shutil.rmtree(tmp_path / "first")
+    assert_audio(read_corpus(tmp_path / "second").parts[""][0], clip(0))
