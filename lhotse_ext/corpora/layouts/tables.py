@@ -50,6 +50,9 @@ class MainTable(AnyTable):
     @classmethod
     def in_folder(cls, folder: Folder) -> Sequence[Reader]:
         by_name = {path.name.lower(): path for path in folder.files}
+        has_shards = any(name.endswith(".tar") for name in by_name)
+        if "metadata.json" in by_name and has_shards and not folder.holds_audio():
+            del by_name["metadata.json"]  # Beside tar shards, this file describes the dataset and lists no clips.
         return [cls(by_name[name]) for name in MAIN_TABLES if name in by_name][:1]
 
 

@@ -264,3 +264,9 @@ def test_a_json_key_named_key_is_the_id(tmp_path):
     about = json.dumps({"key": "utt0", "text": "Words."}).encode()
     write_tar(tmp_path / "shard-000000.tar", [("k0.wav", clip(0)), ("k0.json", about)])
     assert texts(read_corpus(tmp_path).parts[""]) == {"utt0": "Words."}
+
+
+def test_a_description_beside_the_shards_is_not_the_corpus(tmp_path):
+    write_tar(tmp_path / "a-0000.tar", simple([0]))
+    (tmp_path / "metadata.json").write_text('{"license": "CC BY 4.0", "hours": 1}')
+    assert_audio(read_corpus(tmp_path).parts[""][0], clip(0))
