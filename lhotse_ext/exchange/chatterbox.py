@@ -69,6 +69,11 @@ def export_chatterbox(
         # The trainer refuses a folder whose tokenizer differs from its own, which it can tell only from this file.
         with replacing(folder / "preprocess_meta.json") as scratch:
             scratch.write_text(json.dumps({"tokenizer_len": clips.text_vocab_size}))
+    if clips.replaced:
+        _log.warning(
+            f"{len(clips.replaced):,} file(s) in {folder}, such as {clips.replaced[0]}, held other speech under the "
+            "same id and were replaced. If they were another split's, export each split to a folder of its own."
+        )
     if others := sorted(path.name for path in folder.glob("*.pt") if path.name not in names):
         _log.warning(
             f"{folder} also holds {len(others):,} file(s) that are not of this export, such as {others[0]}. "
@@ -83,6 +88,8 @@ class _Clips(VoiceCloningDataset):
     def __init__(self, tokenizer: Any, s3: Any, **options: Any) -> None:
         super().__init__(tokenizer, codec="s3", **options)
         self._s3 = s3
+        #: The files that held other speech before they were written.
+        self.replaced: list[str] = []
         self._extractors: dict[str, tuple[S3Extractor, Provenance]] = {}
 
     def write(self, cut: Cut, path: Path) -> bool:
@@ -95,8 +102,11 @@ class _Clips(VoiceCloningDataset):
             "text_tokens": torch.tensor(self._text_tokens(cut), dtype=torch.int64 if self.turbo else torch.int32),
         }
         # The prompt is costly to compute. If these three are unchanged, only its length can have changed.
-        if _holds(path, content, prompt_length=count_tokens(int(self._prompt_duration * SAMPLING_RATE))):
+        found = _tensors_in(path)
+        if _holds(found, content, prompt_length=count_tokens(int(self._prompt_duration * SAMPLING_RATE))):
             return False
+        if "speech_tokens" in found and found["speech_tokens"].tolist() != content["speech_tokens"].tolist():
+            self.replaced.append(path.name)
         content["prompt_tokens"] = torch.from_numpy(self._prompt_tokens(voice))
         with replacing(path) as scratch:
             scratch.write_bytes(_serialized(content))
@@ -124,12 +134,15 @@ def _serialized(content: dict[str, torch.Tensor]) -> bytes:
     return buffer.getvalue()
 
 
-def _holds(path: Path, content: dict[str, torch.Tensor], prompt_length: int) -> bool:
+def _tensors_in(path: Path) -> dict[str, torch.Tensor]:
     try:
-        found = read_torch_file(path)
+        return {key: value for key, value in read_torch_file(path).items() if isinstance(value, torch.Tensor)}
     except (OSError, ConfigError):  # The file is missing or damaged.
-        return False
-    if not all(isinstance(found.get(key), torch.Tensor) for key in (*content, "prompt_tokens")):
+        return {}
+
+
+def _holds(found: dict[str, torch.Tensor], content: dict[str, torch.Tensor], prompt_length: int) -> bool:
+    if not found.keys() >= {*content, "prompt_tokens"}:
         return False
     same = all(found[key].dtype == value.dtype and found[key].equal(value) for key, value in content.items())
     return same and found["prompt_tokens"].shape == (prompt_length,)

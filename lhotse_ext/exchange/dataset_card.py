@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import logging
 import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -47,6 +48,8 @@ Each row is one clip, with its `id`, `text`, `speaker` and `duration` in seconds
 {codec}
 ```"""
 
+_log = logging.getLogger(__name__)
+
 
 def has_our_card(folder: Path) -> bool:
     """Whether an export wrote the card in ``folder``."""
@@ -71,6 +74,11 @@ class DatasetCard:
         if not isinstance(configs, list) or not all(isinstance(each, dict) for each in configs):
             raise ConfigError(f"In the dataset card {self._path}, configs must be a list of mappings. Mend it.")
         self._other_configs = [each for each in configs if each.get("config_name") != "default"]
+        if _START not in self._text:  # Then a default config describes someone's other files, and must not be lost.
+            for config in configs:
+                if config.get("config_name") == "default":
+                    _log.warning("The export becomes the default config of %s. The old one is now 'original'.", folder)
+                    self._other_configs.append(config | {"config_name": "original"})
 
     def write(self, splits: Mapping[str, Sequence[OrpheusFile]], layout: TokenLayout, codec: Provenance) -> None:
         """Describe the files of ``splits``, which all have this layout and codec."""

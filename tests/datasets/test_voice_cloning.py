@@ -234,3 +234,11 @@ def test_a_field_from_different_weights_gets_a_warning(cuts, model, caplog, fiel
     cuts[3].custom[f"{field}_info"]["weights"] = "other"
     assert not VoiceCloningDataset(model).problems(cuts)
     assert len(caplog.messages) == 1 and f"{field!r} comes from different weights" in caplog.text
+
+
+def test_other_speech_under_the_same_id_is_not_replaced_silently(cuts, model, tmp_path, caplog):
+    export_chatterbox([cuts[0]], tmp_path, model)
+    export_chatterbox([cuts[0]], tmp_path, GPT2)
+    assert "held other speech" not in caplog.text
+    export_chatterbox([fastcopy(cuts[1], id=cuts[0].id)], tmp_path, model)
+    assert "such as clip0.pt, held other speech" in caplog.text

@@ -151,3 +151,13 @@ def test_wrong_calls(tmp_path, splits, output, message):
     with pytest.raises(ConfigError, match=message):
         export_orpheus({split: [] for split in splits}, OrpheusDataset(tokenizer()), tmp_path / output)
     assert not list(tmp_path.iterdir())
+
+
+def test_the_default_config_of_another_dataset_is_kept_under_a_new_name(tmp_path, export, caplog):
+    (tmp_path / "out").mkdir()
+    card = tmp_path / "out" / "README.md"
+    card.write_text("---\nconfigs:\n- config_name: default\n  data_files: data/train-*\n---\nMy recordings.\n")
+    for _ in range(2):
+        export(write(tmp_path, "cuts_train.jsonl.gz"))
+    assert card.read_text().count("config_name: original\n  data_files: data/train-*") == 1
+    assert caplog.text.count("now 'original'") == 1
