@@ -2,7 +2,7 @@ data_dir: data/whisper_finetuning
 model: openai/whisper-tiny  # a hub name or a transformers folder
 language: en                # null: each clip's own
 task: transcribe
-leading_space: true         # a space before each transcript, as Whisper was trained
+leading_space: true         # a space before each transcript, as Whisper was trained; false to resume a run without it
 
 prepare:
   corpus: download/LJSpeech-1.1

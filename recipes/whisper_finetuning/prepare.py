@@ -15,7 +15,7 @@ class Config:
     model: str = "openai/whisper-tiny"
     language: str | None = None
     task: Literal["transcribe", "translate"] = "transcribe"
-    leading_space: bool = True
+    leading_space: bool = False
 
 
 @script(Config)

@@ -19,7 +19,7 @@ class Config(TrainingConfig):
     model: str = "openai/whisper-tiny"
     language: str | None = None
     task: Literal["transcribe", "translate"] = "transcribe"
-    leading_space: bool = True
+    leading_space: bool = False
     max_cuts: int = 4
     freeze_encoder: bool = False
 
