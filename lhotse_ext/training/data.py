@@ -27,8 +27,13 @@ _VALIDATION_WORD = re.compile(r"(?<![a-z])(dev|val|valid|validation)(?![a-z])")
 _PREPARE_FIRST = "Run prepare.py first, with the same data_dir."
 
 
-def prepare_parts(corpus: str | Path, folder: Path, *, options: CorpusOptions | None = None) -> dict[str, CutSet]:
-    """Do what :func:`lhotse_ext.prepare` does, and print what was written and left out. The cuts are read lazily."""
+def prepare_parts(
+    corpus: str | Path, folder: Path, *, options: CorpusOptions | None = None, lazy: bool = False
+) -> dict[str, CutSet]:
+    """Do what :func:`lhotse_ext.prepare` does, and print what was written and left out.
+
+    :param lazy: read the cuts from their manifests each time that they are needed, instead of holding them in memory.
+    """
     folder = user_path(folder)
     scan = CorpusScan(corpus, options, folder)
     written = write_corpus(scan, folder)
@@ -36,7 +41,8 @@ def prepare_parts(corpus: str | Path, folder: Path, *, options: CorpusOptions | 
         click.echo(f"Wrote {summary.count:,} cuts to {summary.manifest}.")
     if scan.rejected:
         click.echo(describe_rejections(scan.rejected, rejections_path(folder)))
-    return {part: read_cuts(summary.manifest) for part, summary in written.items()}
+    parts = {part: read_cuts(summary.manifest) for part, summary in written.items()}
+    return parts if lazy or scan.stored else {part: cuts.to_eager() for part, cuts in parts.items()}
 
 
 def prepare_splits(
@@ -48,7 +54,7 @@ def prepare_splits(
 
     :param part: as for :func:`read_splits`.
     """
-    parts = prepare_parts(corpus, folder, options=options)
+    parts = prepare_parts(corpus, folder, options=options, lazy=True)
     names = _pair_splits(parts, corpus) if pairs else list(parts)
     train = _training_split(names, part, corpus)
     chosen = {"": train, "dev": _validation_split(names, train)}

@@ -5,9 +5,10 @@ import torch
 
 from lhotse_ext import ConfigError
 from lhotse_ext.datasets.packing import pack_sequences, pad_sequences
-from lhotse_ext.training import TokenModel, read_splits, write_parts
+from lhotse_ext.training import TokenModel, prepare_parts, read_splits, write_parts
 from lhotse_ext.training.scripts import read_config
 from tests.samplers.kit import make_cut
+from tests.support import DEMO_CORPUS
 
 
 @pytest.mark.parametrize(
@@ -53,3 +54,8 @@ def test_the_small_model_gives_a_packed_row_the_padded_batchs_loss(with_prefix):
     torch.testing.assert_close(
         model(packed["input_ids"], packed["labels"], *prefix, position_ids=packed["position_ids"]), expected
     )
+
+
+def test_prepared_parts_are_held_in_memory_unless_asked_otherwise(tmp_path):
+    eager, lazy = (prepare_parts(DEMO_CORPUS, tmp_path, **options)["source"] for options in ({}, {"lazy": True}))
+    assert not eager.is_lazy and lazy.is_lazy and list(eager) == list(lazy)
