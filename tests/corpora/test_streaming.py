@@ -40,7 +40,8 @@ def test_memory_grows_by_under_200_bytes_a_cut(folder, tmp_path, monkeypatch):
         lines = (f"clip-{number:08d},a1.wav,Words of clip {number},ann\n" for number in range(count))
         (folder / "metadata.csv").write_text("id,file,text,speaker\n" + "".join(lines))
         tracemalloc.start()
-        corpus = prepare(folder, tmp_path / "out")
+        # In a used folder, the buffer of fixed size that reads the old manifest would count as growth.
+        corpus = prepare(folder, tmp_path / f"out-{count}")
         peaks.append(tracemalloc.get_traced_memory()[1])
         tracemalloc.stop()
     assert (peaks[2] - peaks[1]) / 2000 < 200
