@@ -19,6 +19,7 @@ from lhotse_ext.analysis.survey import Survey
 from lhotse_ext.analysis.thresholds import choose_dropped, choose_thresholds
 from lhotse_ext.errors import ConfigError
 from lhotse_ext.files import user_path
+from lhotse_ext.models.devices import usable_cores
 from lhotse_ext.store.parts import partner_of, side_of
 
 
@@ -73,7 +74,7 @@ def analyze(
         measurements.check_table_path(user_path(write_table))
 
     ledger = Ledger([Check.UNTRAINED_WEIGHTS] if allow_untrained else [], dropped | {Check.LEAKED_RECORDING})
-    threads = (num_jobs or _cores()) if audio else 0
+    threads = (num_jobs or usable_cores()) if audio else 0
     with closing(ledger), closing(Survey(ledger, limits, quick, threads)) as survey:
         with _progress_bar(dataset, progress and (audio or sys.stderr.isatty())) as bar:
             for part in dataset.parts:
@@ -110,11 +111,6 @@ def analyze(
         thresholds={check.key: value for check, value in limits.items()},
         _cuts={} if isinstance(dataset.contents, list) else dataset.contents,
     )
-
-
-def _cores() -> int:
-    """The cores that this process may use, which a scheduler may have limited."""
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def _progress_bar(dataset: Dataset, show: bool) -> tqdm:

@@ -1,6 +1,5 @@
 """Decoding and resampling audio on threads, a bounded way ahead of the models."""
 
-import os
 from collections import deque
 from collections.abc import Generator, Iterable, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -14,6 +13,7 @@ from lhotse_ext.audio.faults import SampleFault
 from lhotse_ext.audio.reading import read_cut
 from lhotse_ext.errors import ConfigError, DataError
 from lhotse_ext.files import replacing
+from lhotse_ext.models.devices import usable_cores
 from lhotse_ext.store.digests import SampleDigest
 from lhotse_ext.store.job import Job
 from lhotse_ext.store.keys import needs_rendering, rendered_path
@@ -71,8 +71,7 @@ def read_ahead(
 
 def reading_threads() -> int:
     """One for each core that this process may use. torch's own count is no guide: torchrun and Dask set it to 1."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    return min(cores, _MOST_THREADS)
+    return min(usable_cores(), _MOST_THREADS)
 
 
 def _read(job: Job, item: Item, rates: set[int | None]) -> Clip | DataError:

@@ -23,6 +23,11 @@ _NO_MEMORY = re.compile(r"out of memory|can't allocate memory|_ALLOC(ATION)?_FAI
 _log = logging.getLogger(__name__)
 
 
+def usable_cores() -> int:
+    """The cores that this process may use, which a scheduler may have limited."""
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
 def choose_device(name: str) -> torch.device:
     """The device called ``name``.
 
