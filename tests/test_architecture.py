@@ -18,13 +18,14 @@ LAYERS = [
     "store",
     "faults",
     "corpora models",
-    "extractors alignment datasets",
+    "extractors alignment transcription datasets",
     "analysis extraction exchange training",
+    "segmentation reshaping",
     "cli __init__",
     "__main__",
 ]
 LAYER_OF = {name: number for number, names in enumerate(LAYERS) for name in names.split()}
-LAZY = "snac whisper numba transformers tokenizers s3tokenizer pyarrow matplotlib distributed"
+LAZY = "snac whisper numba transformers tokenizers s3tokenizer pyarrow matplotlib distributed silero_vad peft"
 
 
 def imports(path):
