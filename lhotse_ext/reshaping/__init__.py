@@ -1,0 +1,1 @@
+"""Making new datasets from finished ones: splitting one into parts, and merging several into one folder."""
