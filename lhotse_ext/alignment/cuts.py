@@ -27,12 +27,12 @@ from lhotse_ext.models.devices import choose_device
 from lhotse_ext.models.sources import ModelSource
 from lhotse_ext.store.manifests import checked_cuts, open_cuts
 from lhotse_ext.store.pruning import note_use
+from lhotse_ext.text.languages import known_language
 from lhotse_ext.text.transcripts import are_normalised, overhangs, words_are_stale
 
 DEFAULT_MODEL = "facebook/wav2vec2-base-960h"
 
 _REMEDY = f"Pass a CTC model such as {DEFAULT_MODEL}, or a Whisper model such as openai/whisper-base."
-_NO_LANGUAGE = ("", "auto", "und", "unk", "unknown", "none")
 _JOURNAL_FORMAT = 1
 _log = logging.getLogger(__name__)
 
@@ -160,8 +160,7 @@ class _Run:
                     raise ConfigError(f"Cut {cut.id!r} cannot be aligned with {self.model}. {error}") from error
 
     def _language_of(self, supervision: SupervisionSegment) -> str | None:
-        language = self.language or supervision.language
-        return None if str(language).strip().lower() in _NO_LANGUAGE else language
+        return known_language(self.language or supervision.language)
 
     def _needs_words(self, cut: Cut, supervision: SupervisionSegment) -> bool:
         words = [word.symbol for word in (supervision.alignment or {}).get("word") or []]

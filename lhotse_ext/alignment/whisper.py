@@ -19,9 +19,6 @@ _MARGIN = 150  # Times are not trusted in this many frames before the end of a w
 _PAUSE_KEPT = 50  # The model is shown this many frames at each end of a long pause.
 _PAUSE_BONUS = 1.0  # This equals a frame's whole attention, so that a quiet frame goes between words if it can.
 _UNREAD_SCORE = 0.5  # The speech that follows a window's text scores this much for each frame.
-#: Whisper knows languages by name and by two letters. These are the commonest that corpora give with three.
-_SHORT_CODES = {"eng": "en", "cmn": "zh", "zho": "zh", "spa": "es", "deu": "de", "fra": "fr", "ita": "it", "por": "pt"}
-_SHORT_CODES |= {"nld": "nl", "pol": "pl", "rus": "ru", "jpn": "ja", "kor": "ko", "ara": "ar", "hin": "hi", "tur": "tr"}
 
 
 class WhisperAligner(Aligner):
@@ -32,7 +29,7 @@ class WhisperAligner(Aligner):
         self.sampling_rate, self.frame_length = self._model.sampling_rate, self._model.frame_length
 
     def check_language(self, language: str) -> None:
-        if self._language_code(language) is None:
+        if self._model.vocabulary.language_code(language) is None:
             raise ConfigError(
                 f"Its language is {language!r}, which this Whisper model does not know. Pass a multilingual --model, "
                 "or --language with a code such as de, or with auto to let the model choose."
@@ -46,7 +43,7 @@ class WhisperAligner(Aligner):
         near_sound = np.convolve(~quiet, np.ones(2 * _PAUSE_KEPT + 1))[_PAUSE_KEPT:-_PAUSE_KEPT]
         shown = np.flatnonzero(near_sound)
         samples = samples[: frames * hop].reshape(frames, hop)[shown].ravel()
-        cores = self._in_windows(samples, words, self._language_code(language), quiet[shown])
+        cores = self._in_windows(samples, words, self._model.vocabulary.language_code(language), quiet[shown])
         return [Core(int(shown[core.start]), int(shown[core.end - 1]) + 1) for core in cores]
 
     def _in_windows(self, samples: np.ndarray, words: Sequence[str], code: str | None, quiet: np.ndarray) -> list[Core]:
@@ -80,9 +77,6 @@ class WhisperAligner(Aligner):
         rows = self._model.attend(samples, [token for tokens in spelled for token in tokens], language)
         sizes = np.array([*map(len, spelled), 1])  # Outside ASCII, a character can be several tokens.
         return np.add.reduceat(rows, np.cumsum(sizes) - sizes) / sizes[:, None]
-
-    def _language_code(self, language: str | None) -> str | None:
-        return self._model.language_code(_SHORT_CODES.get((language or "").lower(), language))
 
 
 def _spoken(word: str) -> str:

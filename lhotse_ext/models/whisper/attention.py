@@ -9,14 +9,12 @@ from collections.abc import Sequence
 import numpy as np
 import torch
 from whisper.audio import N_SAMPLES, N_SAMPLES_PER_TOKEN, SAMPLE_RATE, log_mel_spectrogram
-from whisper.tokenizer import LANGUAGES, TO_LANGUAGE_CODE, get_tokenizer
 
-from lhotse_ext.errors import ConfigError
 from lhotse_ext.models.devices import exact_inference
 from lhotse_ext.models.whisper.checkpoint import load_decoder, load_encoder
+from lhotse_ext.models.whisper.vocabulary import Vocabulary
 
 _HEADS = 10
-_ENGLISH_VOCABULARY = 51864  # Multilingual models have one more token, and one for each language past 99.
 _PROMPT_LENGTH = 4
 
 
@@ -34,28 +32,18 @@ class WhisperAttention:
     def __init__(self, name: str, device: torch.device) -> None:
         self._encoder, self._decoder = load_encoder(name).to(device), load_decoder(name).to(device)
         self._device = device
-        extra = self._decoder.token_embedding.num_embeddings - _ENGLISH_VOCABULARY
-        if extra not in (0, 1, 2):
-            raise ConfigError(f"{name!r} does not have Whisper's vocabulary. Align with another model.")
-        self._tokenizer = get_tokenizer(extra > 0, num_languages=98 + max(extra, 1))
-        self._codes = list(LANGUAGES)[: self._tokenizer.num_languages] if extra else []
+        self.vocabulary = Vocabulary(name, self._decoder.token_embedding.num_embeddings)
         self.max_tokens = len(self._decoder.positional_embedding) - _PROMPT_LENGTH
-
-    def language_code(self, language: str | None) -> str | None:
-        """Whisper's code for ``"German"``, ``"de"`` or ``"de-AT"``; None if the model lacks the language."""
-        name = (language or "").strip().lower().replace("_", "-").partition("-")[0]
-        code = TO_LANGUAGE_CODE.get(name, name)
-        return code if code in (self._codes or ["en"]) else None
 
     def spell(self, text: str) -> list[int]:
         """The tokens of ``text``, one character at a time. Attention is sharper on these than on word pieces."""
-        return [token for character in text for token in self._tokenizer.encode(character)]
+        return [token for character in text for token in self.vocabulary.tokenizer.encode(character)]
 
     def attend(self, samples: np.ndarray, tokens: Sequence[int], language: str | None) -> np.ndarray:
         """``(tokens + 1, frames)``: the attention over the clip while each token, then the end, is written.
 
         :param samples: float32 mono at 16 kHz, at most 30 s.
-        :param language: a result of :meth:`language_code`. None detects the language.
+        :param language: one of the vocabulary's codes. None detects the language.
         """
         frames = len(samples) // self.frame_length
         with exact_inference(self._device):
@@ -81,16 +69,11 @@ class WhisperAttention:
             return best.mean(0).cpu().numpy()
 
     def _prompt(self, audio: torch.Tensor, language: str | None) -> list[int]:
-        tokenizer = self._tokenizer
-        if not self._codes:
-            return [tokenizer.sot, tokenizer.no_timestamps]
-        first = tokenizer.sot + 1  # The language tokens follow the start token.
+        vocabulary = self.vocabulary
         if language is None:
-            logits = self._decoder(torch.tensor([[tokenizer.sot]], device=self._device), audio)[0, 0]
-            index = int(logits[first : first + len(self._codes)].argmax())
-        else:
-            index = self._codes.index(language)
-        return [tokenizer.sot, first + index, tokenizer.transcribe, tokenizer.no_timestamps]
+            logits = self._decoder(torch.tensor([[vocabulary.tokenizer.sot]], device=self._device), audio)[0, 0]
+            language = vocabulary.languages[int(logits[vocabulary.language_tokens].argmax())]
+        return vocabulary.prompt(language)
 
 
 def _most_concentrated(heads: torch.Tensor) -> torch.Tensor:

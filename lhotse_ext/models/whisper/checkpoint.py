@@ -97,6 +97,8 @@ def _read_hub(source: ModelSource, half: str) -> tuple[list[int], dict[str, torc
     config = source.config()
     if missing := [key for key in _HUB_SIZES[half] if key not in config]:
         raise source.error(f"it is not a Whisper model (its config.json lacks {missing[0]})")
+    if half == "decoder" and config.get("tie_word_embeddings") is False:
+        raise source.error("its output layer is not tied to its embeddings, as Whisper's is")
     prefix = re.compile(rf"^(model\.)?{half}\.")
     weights = source.tensors(["model.safetensors", "pytorch_model.bin"], lambda key: bool(prefix.match(key)))
     renamed = {_rename(prefix.sub("", key), half): value for key, value in weights.items()}
