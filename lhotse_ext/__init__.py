@@ -17,6 +17,7 @@ from lhotse_ext.datasets.whisper import WhisperFinetuningDataset
 from lhotse_ext.errors import ConfigError, DataError
 from lhotse_ext.exchange.chatterbox import export_chatterbox
 from lhotse_ext.exchange.decoding import write_wav
+from lhotse_ext.exchange.generated import Speech, write_speech
 from lhotse_ext.exchange.orpheus import export_orpheus
 from lhotse_ext.exchange.speech_to_speech import export_speech_to_speech, import_speech_to_speech
 from lhotse_ext.extraction.api import extract
@@ -67,6 +68,7 @@ __all__ = [
     "SnacExtractorConfig",
     "SpeakerExtractor",
     "SpeakerExtractorConfig",
+    "Speech",
     "SpeechLogitsProcessor",
     "SpeechToSpeechDataset",
     "TokenLayout",
@@ -91,5 +93,6 @@ __all__ = [
     "read_mixture",
     "relocate",
     "supervision_segments",
+    "write_speech",
     "write_wav",
 ]

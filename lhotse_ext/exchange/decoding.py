@@ -194,12 +194,21 @@ def _write(path: Path, audio: np.ndarray, rate: int) -> None:
         scratch.write_bytes(buffer.getbuffer())
 
 
-def _is_our_wav(path: Path, sound: Callable[[], tuple[np.ndarray, int]]) -> bool:
-    """Whether the file bears our name, or else already holds what ``sound`` gives, so that nothing is lost."""
+def bears_our_name(path: Path) -> bool:
+    """Whether a WAV file says that this program wrote it."""
     try:
         with path.open("rb") as file, soundfile.SoundFile(file) as wav:
-            if wav.software.startswith(_SOFTWARE):
-                return True
+            return wav.software.startswith(_SOFTWARE)
+    except soundfile.SoundFileError:
+        return False
+
+
+def _is_our_wav(path: Path, sound: Callable[[], tuple[np.ndarray, int]]) -> bool:
+    """Whether the file bears our name, or else already holds what ``sound`` gives, so that nothing is lost."""
+    if bears_our_name(path):
+        return True
+    try:
+        with path.open("rb") as file, soundfile.SoundFile(file) as wav:
             audio, rate = sound()
             if (wav.samplerate, wav.channels, wav.frames, wav.subtype) != (rate, 1, len(audio), "PCM_16"):
                 return False

@@ -1,4 +1,4 @@
-"""What the recipes share: reading their settings, the training loop, and a small model to train.
+"""What the recipes share: reading their settings, the training loop, a small model, and fine-tuning a real one.
 
 A recipe's ``train.py`` is::
 
@@ -21,7 +21,7 @@ A recipe's ``train.py`` is::
         main()
 """
 
-from lhotse_ext.training.config import TrainingConfig, script
+from lhotse_ext.training.config import GenerationConfig, TrainingConfig, script
 from lhotse_ext.training.data import (
     all_cuts,
     prepare_parts,
@@ -33,16 +33,23 @@ from lhotse_ext.training.data import (
     write_cuts,
     write_parts,
 )
+from lhotse_ext.training.finetuning import FinetuningConfig, extend_vocabulary, finetune, load_language_model
 from lhotse_ext.training.loop import train
 from lhotse_ext.training.models import SmallTransformer, TokenModel
 from lhotse_ext.training.screening import checked_loaders
+from lhotse_ext.training.tuning import tuning
 
 __all__ = [
+    "FinetuningConfig",
+    "GenerationConfig",
     "SmallTransformer",
     "TokenModel",
     "TrainingConfig",
     "all_cuts",
     "checked_loaders",
+    "extend_vocabulary",
+    "finetune",
+    "load_language_model",
     "prepare_parts",
     "prepare_splits",
     "read_cuts",
@@ -51,6 +58,7 @@ __all__ = [
     "read_splits",
     "script",
     "train",
+    "tuning",
     "write_cuts",
     "write_parts",
 ]

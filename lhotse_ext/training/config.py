@@ -1,4 +1,4 @@
-"""A recipe's settings: those of the training loop, and how a script reads them from its ``config.yaml``."""
+"""A recipe's settings: those of training and of generation, and how a script reads them from its ``config.yaml``."""
 
 import inspect
 import logging
@@ -106,6 +106,36 @@ class TrainingConfig:
         if not self.warmup_steps:
             return self.learning_rate
         return self.learning_rate * min(step / self.warmup_steps, math.sqrt(self.warmup_steps / step))
+
+
+@dataclass(kw_only=True)
+class GenerationConfig:
+    """The settings that every ``generate.py`` has.
+
+    :param model: the folder that ``finetune.py`` has saved.
+    :param batch_size: how many inputs the model works on at once.
+    :param temperature: 0 always takes the likeliest id.
+    :param top_p: draw only among the likeliest ids that together have this probability.
+    :param overwrite: replace files that no ``generate.py`` wrote.
+    """
+
+    model: Path
+    batch_size: int = 8
+    temperature: float = 0.0
+    top_p: float = 1.0
+    seed: int = 0
+    device: str = "auto"
+    overwrite: bool = False
+
+    def __post_init__(self) -> None:
+        if self.batch_size < 1 or self.temperature < 0 or not 0 < self.top_p <= 1:
+            raise ConfigError("batch_size must be at least 1, temperature at least 0, and top_p above 0 and at most 1.")
+
+    def sampling(self) -> dict[str, Any]:
+        """These settings as arguments for transformers' ``generate``."""
+        if not self.temperature:
+            return {"do_sample": False}
+        return {"do_sample": True, "temperature": self.temperature, "top_p": self.top_p}
 
 
 def script(config_type: type[Config], *, shared: bool = True) -> Callable[[Callable[[Config], object]], click.Command]:

@@ -33,6 +33,7 @@ finetune:
   max_length: 8192
   mask_prompt: false
   pack: false
+  tune: whole  # Or lora, or frozen: then only the embeddings of the new ids learn.
 
 generate:
   model: exp/orpheus_finetuned/model

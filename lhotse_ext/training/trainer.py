@@ -1,0 +1,68 @@
+"""transformers' ``Trainer`` as :func:`finetune` runs it. Importing this module loads transformers."""
+
+import zlib
+from pathlib import Path
+from typing import Any
+
+import torch
+from transformers import PreTrainedModel
+
+from lhotse_ext.errors import ConfigError
+from lhotse_ext.models.sources import read_torch_file
+from lhotse_ext.training.tuning import trained_state
+from lhotse_samplers.trainers.huggingface import ResumableTrainer
+
+#: Of ``trained.pt``.
+FORMAT = 1
+
+_TRAINED_FILE = "trained.pt"
+
+
+class FinetuningTrainer(ResumableTrainer):
+    """Keeps frozen weights out of its checkpoints, and refuses to resume from those of another model.
+
+    A model of transformers that is tuned whole is saved as usual, so its checkpoints open with ``from_pretrained``.
+    """
+
+    model: Any
+
+    def _is_saved_whole(self) -> bool:
+        return isinstance(self.model, PreTrainedModel) and all(each.requires_grad for each in self.model.parameters())
+
+    def _save(self, output_dir: Any = None, state_dict: Any = None) -> None:
+        if self._is_saved_whole():
+            super()._save(output_dir, state_dict)
+        elif self.args.should_save:
+            state = {"format": FORMAT, "frozen": _frozen_checksum(self.model), "model": trained_state(self.model)}
+            torch.save(state, Path(output_dir, _TRAINED_FILE))
+
+    def _load_from_checkpoint(self, resume_from_checkpoint: str, model: Any = None) -> None:
+        path = Path(resume_from_checkpoint, _TRAINED_FILE)
+        refusal = ConfigError(
+            f"{resume_from_checkpoint} is of another model, or of one that was tuned in another way. Give the settings "
+            "that it was begun with, such as model, tune and lora_rank, or choose another output_dir."
+        )
+        if self._is_saved_whole() == path.exists():
+            raise refusal
+        if path.exists():
+            saved = read_torch_file(path)
+            if saved.get("format") != FORMAT:
+                raise ConfigError(f"{path} has format {saved.get('format')!r}, and this release reads {FORMAT}.")
+            shapes = [
+                {name: each.shape for name, each in state.items()}
+                for state in (saved["model"], trained_state(self.model))
+            ]
+            if shapes[0] != shapes[1] or saved["frozen"] != _frozen_checksum(self.model):
+                raise refusal
+            self.model.load_state_dict(saved["model"], strict=False)
+        else:
+            try:
+                super()._load_from_checkpoint(resume_from_checkpoint, model)
+            except RuntimeError as error:  # The shapes differ.
+                raise refusal from error
+
+
+def _frozen_checksum(model: torch.nn.Module) -> int:
+    """Tells pretrained models apart by the first values of each frozen weight."""
+    firsts = [each.flatten()[:256].float().cpu() for each in model.parameters() if not each.requires_grad]
+    return zlib.crc32(b"".join(each.numpy().tobytes() for each in firsts))
