@@ -27,14 +27,15 @@ BENCHMARKS = {
     "planted_faults": None,
     "whisper_batches": 1,
     "alignment": None,
+    "scoring": None,
 }
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", metavar="NAME", help=f"default: all of {', '.join(BENCHMARKS)}")
-    parser.add_argument("--digits", help="for alignment and planted_faults: the Free Spoken Digit Dataset's folder")
-    parser.add_argument("--ljspeech", help="for planted_faults: the LJ Speech Dataset's folder")
+    parser.add_argument("--digits", help="the Free Spoken Digit Dataset's folder")
+    parser.add_argument("--ljspeech", help="the LJ Speech Dataset's folder")
     parser.add_argument("--lhotse2", help="for sampling: a folder that holds Lhotse 2")
     options = parser.parse_args()
     if unknown := set(options.names) - set(BENCHMARKS):
@@ -47,6 +48,7 @@ def main() -> None:
         "alignment": [options.digits],
         "planted_faults": passed_on("digits", "ljspeech"),
         "sampling": passed_on("lhotse2"),
+        "scoring": passed_on("digits", "ljspeech"),
     }
     os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"  # They would break up the tables.
     failed = []

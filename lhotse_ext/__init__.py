@@ -6,6 +6,7 @@ no model library is loaded until an extractor is first used.
 
 from lhotse_ext.alignment import align
 from lhotse_ext.analysis import Finding, Report, analyze
+from lhotse_ext.analysis.scoring import Score, score
 from lhotse_ext.audio.commands import allow_commands
 from lhotse_ext.corpora import Corpus, CorpusOptions, prepare
 from lhotse_ext.datasets.asr import LfrAsrDataset, low_frame_rate, supervision_segments
@@ -44,6 +45,7 @@ from lhotse_ext.store.provenance import Provenance
 from lhotse_ext.store.relocation import relocate
 from lhotse_ext.text.tokens import SpeechLogitsProcessor, TokenLayout
 from lhotse_ext.text.vocabulary import CharacterVocabulary
+from lhotse_ext.transcription import error_rates
 
 __all__ = [
     "CharacterVocabulary",
@@ -64,6 +66,7 @@ __all__ = [
     "Report",
     "S3Extractor",
     "S3ExtractorConfig",
+    "Score",
     "SnacExtractor",
     "SnacExtractorConfig",
     "SpeakerExtractor",
@@ -80,6 +83,7 @@ __all__ = [
     "allow_commands",
     "analyze",
     "decoder_for",
+    "error_rates",
     "export_chatterbox",
     "export_orpheus",
     "export_speech_to_speech",
@@ -92,6 +96,7 @@ __all__ = [
     "publishable",
     "read_mixture",
     "relocate",
+    "score",
     "supervision_segments",
     "write_speech",
     "write_wav",

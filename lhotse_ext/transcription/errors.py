@@ -38,7 +38,7 @@ class ErrorCounts:
 
 
 def error_rates(references: Iterable[str], hypotheses: Iterable[str], languages: Iterable[str | None]) -> ErrorCounts:
-    """The errors of all the hypotheses together."""
+    """The errors of all the hypotheses together, as :func:`score` counts them. The result has ``wer`` and ``cer``."""
     counts = (count_errors(*each) for each in zip(references, hypotheses, languages, strict=True))
     return sum(counts, ErrorCounts())
 

@@ -19,6 +19,8 @@ if TYPE_CHECKING:
 
 DEFAULT_MODEL = "openai/whisper-large-v3-turbo"
 _CPU_BATCH, _GPU_BATCH = 32, 64
+# Long audio is divided between these seconds of what is left, in the quietest stretch of so many 10 ms steps.
+_EARLIEST, _LATEST, _PAUSE_STEPS = 12, 25, 20
 
 
 @dataclass(frozen=True)
@@ -39,6 +41,11 @@ class Transcript:
     no_speech_probability: float
     compression_ratio: float
     finished: bool
+
+    @property
+    def is_silence(self) -> bool:
+        """Whether the text was written over no speech, by openai-whisper's rule."""
+        return self.no_speech_probability > 0.6 and self.mean_log_probability < -1
 
 
 class Transcriber:
@@ -135,3 +142,14 @@ class Transcriber:
             compression_ratio=len(text.encode()) / len(zlib.compress(text.encode())),
             finished=decoded.finished,
         )
+
+
+def in_windows(samples: np.ndarray) -> list[np.ndarray]:
+    """Audio of any length as pieces that Whisper can hear, each of which ends in the quietest place within reach."""
+    windows, step = [], SAMPLING_RATE // 100
+    while len(samples) > WHISPER_SAMPLES:
+        power = np.square(samples[_EARLIEST * SAMPLING_RATE : _LATEST * SAMPLING_RATE]).reshape(-1, step).sum(1)
+        quietest = int(np.convolve(power, np.ones(_PAUSE_STEPS), "valid").argmin()) + _PAUSE_STEPS // 2
+        window, samples = np.split(samples, [_EARLIEST * SAMPLING_RATE + quietest * step])
+        windows.append(window)
+    return [*windows, samples]

@@ -1,4 +1,4 @@
-"""The encoders on tensors that only claim to be on a GPU, so that a mismatch of devices fails without one."""
+"""The models on tensors that only claim to be on a GPU, so that a mismatch of devices fails without one."""
 
 from contextlib import contextmanager
 
@@ -11,7 +11,7 @@ from transformers import MimiConfig, MimiModel
 from lhotse_ext.models import mimi
 from lhotse_ext.models.snac import batched as snac_batched
 from lhotse_ext.models.snac.codec import SnacCodec
-from lhotse_ext.models.whisper import batched, windows
+from lhotse_ext.models.whisper import batched, decoder, windows
 from lhotse_ext.models.whisper.checkpoint import load_encoder
 from tests.support import speech
 
@@ -27,7 +27,7 @@ def download(tensor):
 @pytest.fixture
 def on_fake_gpu(monkeypatch):
     """Moves models to the fake GPU for a block. Copies, which need streams, and TorchScript are stood in for."""
-    for module in (batched, snac_batched, mimi):
+    for module in (batched, decoder, snac_batched, mimi):
         monkeypatch.setattr(module, "upload", lambda array, device: torch.from_numpy(array).to(device))
         monkeypatch.setattr(module, "download", download)
     monkeypatch.setattr("snac.layers.snake", lambda x, alpha: x + torch.sin(alpha * x).square() / alpha)
@@ -59,6 +59,25 @@ def test_whisper(whisper_checkpoint, on_fake_gpu, precision, spacing):
         model.ln_post._parameters["bias"] = torch.zeros(32)
         with pytest.raises(RuntimeError, match="device"):
             encoder.encode(batch)
+
+
+def test_the_transcribers_decoder(on_fake_gpu, monkeypatch):
+    model = decoder.WhisperDecoder("openai/whisper-tiny", CPU, "float16")
+    end = model.vocabulary.tokenizer.eot
+    written = iter([[7, 7, 7], [7, end, 7], [end, 7], [end]])  # A fake tensor has no values to choose a token by.
+
+    def chosen(tensor):
+        return download(tensor) if tensor.is_floating_point() else lambda: (download(tensor)(), next(written))[1]
+
+    monkeypatch.setattr(decoder, "download", chosen)
+    audio = np.zeros((3, 1500, 384), np.float32)
+    with on_fake_gpu(model._model):
+        model._device = GPU
+        model._forbidden = model._forbidden_first = model._bias_against([1])
+        assert [each.tokens for each in model.decode(audio, ["de", None, "en"], True)] == [[7, 7], [7], [7, 7, 7]]
+        model._forbidden_first = torch.zeros(end + 1)
+        with pytest.raises(RuntimeError, match="device"):
+            model.decode(audio, [None] * 3, True)
 
 
 @pytest.mark.parametrize("rate", [24000, 32000])

@@ -18,7 +18,7 @@ from lhotse_ext.files import refuse_to_replace, replacing, user_path
 FORMAT = 1
 
 # How both forms of a report begin. An empty file has nothing to lose either.
-_START = re.compile(rb'\{\s*"format": \d+,\s*"ready"|\s*<!doctype html>.*<title>Analysis of |\Z', re.DOTALL)
+_START = re.compile(rb'\{\s*"format": \d+,\s*"(ready|wer)"|\s*<!doctype html>.*<title>Analysis of |\Z', re.DOTALL)
 
 
 @dataclasses.dataclass(repr=False)
@@ -76,7 +76,7 @@ class Report:
         :param overwrite: replace the file even if it is not an earlier report.
         """
         check_report_path(user_path(path), overwrite)
-        _write(user_path(path), json.dumps(self.to_dict(), indent=2, allow_nan=False) + "\n")
+        write_report(user_path(path), json.dumps(self.to_dict(), indent=2, allow_nan=False) + "\n")
 
     def write_html(
         self,
@@ -101,7 +101,7 @@ class Report:
         check_report_path(user_path(path), overwrite)
         decoders = sounds.Decoders(os.fspath(snac) if snac else None, decode)
         cuts = self._cuts if (self.recordings_read if audio is None else audio) else None
-        _write(user_path(path), page.render(self.to_dict(), self._sounds, cuts, decoders))
+        write_report(user_path(path), page.render(self.to_dict(), self._sounds, cuts, decoders))
 
     def __str__(self) -> str:
         return self.to_text()
@@ -120,7 +120,8 @@ def check_report_path(path: Path, overwrite: bool) -> None:
     refuse_to_replace([path], is_report, overwrite)
 
 
-def _write(path: Path, text: str) -> None:
+def write_report(path: Path, text: str) -> None:
+    """Write a file whole or not at all."""
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         with replacing(path) as scratch:
