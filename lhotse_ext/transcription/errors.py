@@ -45,9 +45,9 @@ def error_rates(references: Iterable[str], hypotheses: Iterable[str], languages:
 
 def count_errors(reference: str, hypothesis: str, language: str | None) -> ErrorCounts:
     """The errors of one hypothesis. In a script without spaces, each character counts as a word."""
-    texts = [normalise(text, language) for text in (reference, hypothesis)]
-    words = jiwer.process_words(*(UNSPACED.sub(r" \g<0> ", text) for text in texts))
-    characters = jiwer.process_characters(*(_SPACE_BESIDE_UNSPACED.sub("", text) for text in texts))
+    said, heard = normalise(reference, language), normalise(hypothesis, language)
+    words = jiwer.process_words(UNSPACED.sub(r" \g<0> ", said), UNSPACED.sub(r" \g<0> ", heard))
+    characters = jiwer.process_characters(_SPACE_BESIDE_UNSPACED.sub("", said), _SPACE_BESIDE_UNSPACED.sub("", heard))
     return ErrorCounts(*_errors_and_length(words), *_errors_and_length(characters))
 
 
