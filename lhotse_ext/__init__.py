@@ -39,6 +39,7 @@ from lhotse_ext.extractors import (
 )
 from lhotse_ext.extractors.registry import decoder_for, publishable
 from lhotse_ext.faults.leaks import HeldOut
+from lhotse_ext.reshaping.splitting import Split, split
 from lhotse_ext.store.fields import load_field
 from lhotse_ext.store.mixtures import read_mixture
 from lhotse_ext.store.provenance import Provenance
@@ -74,6 +75,7 @@ __all__ = [
     "Speech",
     "SpeechLogitsProcessor",
     "SpeechToSpeechDataset",
+    "Split",
     "TokenLayout",
     "VoiceCloningDataset",
     "WhisperExtractor",
@@ -97,6 +99,7 @@ __all__ = [
     "read_mixture",
     "relocate",
     "score",
+    "split",
     "supervision_segments",
     "write_speech",
     "write_wav",

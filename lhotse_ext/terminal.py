@@ -20,6 +20,11 @@ def echo(message: object, *, err: bool = False, color: str | None = None, bold: 
     click.echo(click.style(text, fg=color, bold=bold) if color or bold else text, err=err)
 
 
+def length_of_time(seconds: float) -> str:
+    """An amount of audio, in hours from one hour up."""
+    return f"{seconds / 3600:,.2f} h" if seconds >= 3600 else f"{seconds:,.1f} s"
+
+
 def print_log() -> None:
     """Print what is logged from now on to standard error, as text."""
     handler = logging.StreamHandler()

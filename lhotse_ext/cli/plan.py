@@ -13,7 +13,7 @@ from lhotse import CutSet
 from lhotse_ext.cli.cut_arguments import EXISTING
 from lhotse_ext.store.folder import find_parts
 from lhotse_ext.store.mixtures import find_split, is_mixture_file, read_mixture
-from lhotse_ext.terminal import echo
+from lhotse_ext.terminal import echo, length_of_time
 from lhotse_samplers import CutPairsSampler, SingleCutSampler
 from lhotse_samplers.planning.batches import UNITS
 from lhotse_samplers.summary import Summary, summarize
@@ -124,10 +124,10 @@ def _lines(summary: Summary, ranks: int) -> Iterator[tuple[str, str]]:
     yield "Fill", f"{summary.fill:.1%} of the tightest limit"
     side_names = ["source ", "target "] if paired else [""]
     for name, side in zip(side_names, summary.sides, strict=True):
-        yield f"{name}audio".capitalize(), _time(side.seconds)
+        yield f"{name}audio".capitalize(), length_of_time(side.seconds)
         yield f"{name}padding".capitalize(), f"{side.padding:.1%}"
         yield f"Largest {name}batch", f"{side.largest_padded_seconds:,.1f} s padded, size {side.cuts_in_largest:,}"
-    least, most = map(_time, summary.rank_seconds)
+    least, most = map(length_of_time, summary.rank_seconds)
     yield "Rank balance", f"{least} to {most} padded for each rank; {summary.waiting:.1%} spent waiting"
     if summary.over_limit:
         yield "Over a limit", f"{summary.over_limit:,}, each alone in its batch"
@@ -138,7 +138,3 @@ def _lines(summary: Summary, ranks: int) -> Iterator[tuple[str, str]]:
     for name, corpus in summary.corpora.items():
         passes = f"{corpus.passes:,.2f}" if corpus.passes >= 0.1 else f"{corpus.passes:.2g}"
         yield f"Corpus {name}", f"{corpus.share:.1%} of the epoch, {corpus.cuts:,} {noun.lower()}, {passes} passes"
-
-
-def _time(seconds: float) -> str:
-    return f"{seconds / 3600:,.2f} h" if seconds >= 3600 else f"{seconds:,.1f} s"

@@ -10,7 +10,7 @@ import os
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from functools import cached_property
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from lhotse.array import TemporalArray
 from lhotse.cut import Cut
@@ -46,15 +46,15 @@ class HeldOut:
 
     def __init__(self, parts: Mapping[str, Iterable[Cut]]) -> None:
         self._by_source: dict[tuple, list[tuple[float, float, Twin]]] = defaultdict(list)
-        self._by_length: dict[int, list[tuple[_Sound, Twin]]] = defaultdict(list)
+        self._by_length: dict[int, list[tuple[Speech, Twin]]] = defaultdict(list)
         self._indices: dict[tuple[int, str], dict[str | None, Twin]] = {}
         for part, cuts in parts.items():
             for cut in cuts:
-                for sound in _sounds(cut):
+                for speech in speech_in(cut):
                     twin = Twin(part, str(cut.id))
-                    for source, start, end in sound.spans():
+                    for source, start, end in speech.spans():
                         self._by_source[source].append((start, end, twin))
-                    self._by_length[sound.length].append((sound, twin))
+                    self._by_length[speech.length].append((speech, twin))
 
     def check(self, cut: Cut) -> None:
         """Raise :class:`DataError` for a training cut whose recording is held out."""
@@ -63,28 +63,27 @@ class HeldOut:
 
     def twin_of(self, cut: Cut) -> Twin | None:
         """The first held-out cut that has the same recording as ``cut``."""
-        for sound in _sounds(cut) if self._by_length else ():
-            if twin := self._overlapping(sound) or self._equal(sound):
+        for speech in speech_in(cut) if self._by_length else ():
+            if twin := self._overlapping(speech) or self._equal(speech):
                 return twin
         return None
 
-    def _overlapping(self, sound: "_Sound") -> Twin | None:
-        """Neighbouring segments of a long recording often overlap a little, which leaks nothing."""
-        for source, start, end in sound.spans():
+    def _overlapping(self, speech: "Speech") -> Twin | None:
+        for source, start, end in speech.spans():
             for other_start, other_end, twin in self._by_source.get(source, ()):
-                if 2 * (min(end, other_end) - max(start, other_start)) > min(end - start, other_end - other_start):
+                if mostly_overlap(start, end, other_start, other_end):
                     return twin
         return None
 
-    def _equal(self, sound: "_Sound") -> Twin | None:
+    def _equal(self, speech: "Speech") -> Twin | None:
         """The first kind of digest that all cuts of this length have decides. The cheapest is tried first."""
-        for kind in ("recorded", "opening", "array") if sound.length in self._by_length else ():
-            if (digest := getattr(sound, kind)) is None:
+        for kind in ("recorded", "opening", "array") if speech.length in self._by_length else ():
+            if (digest := getattr(speech, kind)) is None:
                 continue
-            index = self._index(sound.length, kind)
+            index = self._index(speech.length, kind)
             twin = index.get(digest)
             if twin and kind == "opening":
-                twin = self._index(sound.length, "samples").get(sound.samples) if sound.samples else None
+                twin = self._index(speech.length, "samples").get(speech.samples) if speech.samples else None
             if twin or None not in index:
                 return twin
         return None
@@ -92,12 +91,27 @@ class HeldOut:
     def _index(self, length: int, kind: str) -> dict[str | None, Twin]:
         """The held-out cuts of one length by one kind of digest, which is computed when first asked for."""
         if (length, kind) not in self._indices:
-            sounds = reversed(self._by_length[length])
-            self._indices[length, kind] = {getattr(sound, kind): twin for sound, twin in sounds}
+            held_out = reversed(self._by_length[length])
+            self._indices[length, kind] = {getattr(speech, kind): twin for speech, twin in held_out}
         return self._indices[length, kind]
 
 
-def _sounds(cut: Cut) -> Iterator["_Sound"]:
+def mostly_overlap(start: Any, end: Any, other_start: Any, other_end: Any) -> Any:
+    """Whether two spans, or arrays of them, share over half of the shorter one, whose middle the other then holds.
+
+    Neighbouring segments of a long recording often overlap a little, which leaks nothing.
+    """
+    middle, other_middle = (start + end) / 2, (other_start + other_end) / 2
+    return ((other_start < middle) & (middle < other_end)) | ((start < other_middle) & (other_middle < end))
+
+
+def speakers_of(cut: Cut) -> frozenset[str]:
+    """The speakers that a cut's supervisions name."""
+    names = (str(each.speaker) for each in cut.supervisions if each.speaker is not None)
+    return frozenset(name for name in names if name.strip())
+
+
+def speech_in(cut: Cut) -> Iterator["Speech"]:
     """The speech in a cut. Noise that was mixed in has no supervisions, and may well be in every split."""
     tracks = spoken_tracks(cut)
     for track in [each for each in tracks if each.supervisions] or tracks[:1]:
@@ -105,11 +119,11 @@ def _sounds(cut: Cut) -> Iterator["_Sound"]:
             check_times(track)
         except DataError:  # That is an error of its own.
             continue
-        yield _Sound(fastcopy(track, supervisions=[]))
+        yield Speech(fastcopy(track, supervisions=[]))
 
 
 @dataclasses.dataclass
-class _Sound:
+class Speech:
     """A plain cut and its digests. Each is None if it cannot be had."""
 
     cut: Cut
