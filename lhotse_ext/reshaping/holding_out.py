@@ -175,7 +175,7 @@ def _take(amounts: np.ndarray, wanted: float) -> np.ndarray:
         count = np.searchsorted(amounts[fitting].cumsum(), room, "right")
         taken[fitting[:count]] = True
         room, fitting = room - amounts[fitting[:count]].sum(), fitting[count:]
-    draws = [np.flatnonzero(taken)]
+    draws: list[np.ndarray] = [np.flatnonzero(taken)]
     if room * _NEAR < wanted * (_NEAR - 1) or not len(left := usable[~taken[usable]]):
         return draws[0]
 

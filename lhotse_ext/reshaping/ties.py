@@ -9,6 +9,7 @@ from array import array
 from collections.abc import Iterator, Mapping
 from itertools import chain, compress
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from lhotse.cut import Cut
@@ -29,7 +30,7 @@ class Marks:
     def __init__(self, **columns: str) -> None:
         self._columns = {name: array(kind) for name, kind in {"cut": "i", **columns}.items()}
 
-    def add(self, *row: float) -> None:
+    def add(self, *row: Any) -> None:
         for column, value in zip(self._columns.values(), row, strict=True):
             column.append(value)
 
