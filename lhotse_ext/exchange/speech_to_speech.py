@@ -57,6 +57,16 @@ def export_speech_to_speech(
 ) -> Outcome:
     """Write one dict for each pair, in the questions' order. A pair that cannot be used is named and left out.
 
+    Of these keys, only the embeddings and the audio are always there:
+
+    - ``whisper_features``: the question's embeddings, ``(frames, width)``, in their stored precision;
+    - ``snac_tokens``: the answer's audio: int64, 7 a frame, with Orpheus's offsets. Any other codec has
+      ``audio_tokens``, in the layout ``orpheus``, and its provenance as ``codec``;
+    - ``id``, ``text`` and ``answer``: the pair's id and its two transcripts;
+    - ``text_tokens``: the answer's int64 token ids;
+    - ``word_alignments``: its words, as dicts of ``word``, ``start_frame``, ``end_frame`` (exclusive) and ``tokens``;
+    - ``untrained``: True, only if the codes come from untrained weights.
+
     :param questions: cuts with the field ``whisper``.
     :param answers: cuts with codes and the same ids, in any order.
     :param output: a ``.pt`` file. Its items are all in memory while it is written.

@@ -108,10 +108,11 @@ def field_entries(
 
 
 def load_field(cut: Cut, name: str, pad_value: float | None = None) -> np.ndarray:
-    """Read a field, quickly, with checks and with a bounded number of open files.
+    """Read a field, quickly, with checks and with at most 128 open files.
 
-    A whole cut gives what ``cut.load_<name>()`` gives. For a truncated or padded one, frames are counted with the
-    model's true frame shift, so the two can differ by a frame.
+    A whole cut gives what ``cut.load_<name>()`` gives. But that keeps every shard open, silently gives the stale array
+    of augmented audio, and pads codes with 0. For a truncated or padded cut it can also be a frame off, or more for
+    15-slot codes or long padding, whereas this counts frames with the model's true frame shift.
 
     :param pad_value: fills the padding of a padded cut. By default -1 for codes, where 0 is a real code, and 0
         for embeddings.

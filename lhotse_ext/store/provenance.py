@@ -20,6 +20,11 @@ class Provenance:
 
     The dict is kept as it was written, because a digest of it names the folder of the field's shards. Any entry may
     be missing, as in imported data, and then reads as None.
+
+    The entries are ``format``, ``extractor``, ``model``, ``weights`` (a hash), ``frame_shift`` and the extractor's
+    settings. Codes add ``codebook_size`` and ``slots``, and other packages' extractors ``config`` and ``import_path``.
+    On a cut, ``audio`` holds the recording's duration, its number of channels and a digest of any transforms, by which
+    a stale field is noticed.
     """
 
     entries: Mapping[str, Any] = dataclasses.field(default_factory=dict)

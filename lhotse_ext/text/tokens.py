@@ -22,6 +22,10 @@ class TokenLayout:
 
     The defaults are Orpheus's ids, which follow Llama 3's vocabulary. :meth:`after` fits any other tokenizer.
 
+    With N for ``text_size``, ``start_of_speech``, ``end_of_speech``, ``start_of_human``, ``end_of_human``,
+    ``start_of_ai``, ``end_of_ai`` and ``pad`` are N + 1 to N + 7, and ``audio_start`` is N + 10. :meth:`after` puts
+    ``begin_of_text`` and ``end_of_text`` at N + 8 and N + 9. Orpheus's ``vocab_size`` is 156,938.
+
     :param text_size: the number of ids that are kept for text.
     :param slots: codes in a frame: 7 for SNAC at 24 kHz, and 8 for Mimi by default.
     :param codebook_size: how many different codes a slot can hold.

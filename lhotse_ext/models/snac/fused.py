@@ -3,7 +3,8 @@
 A clip streams through all the blocks at once, so that activations stay in the cache. Each block has a small buffer,
 which the block before it fills. When enough rows have arrived, the block's units update them in place, each lagging
 behind the last by the rows that it looks ahead. The strided convolution then hands them on. Nothing is computed twice,
-and memory does not grow with the clip.
+and memory does not grow with the clip: the buffers take about 4 MB. torch, by contrast, spends most of its time on
+Snake, depthwise convolutions and sums, each of which is a pass over fresh memory.
 """
 
 from collections.abc import Sequence
