@@ -57,8 +57,8 @@ def corpus_options(command: Callable[..., Any]) -> Callable[..., Any]:
         metavar="ROLE=COLUMN",
         callback=_parse_columns,
         help="The table's column for a role, by name or by number from 1; empty for none. Roles: id, split, "
-        "instruction, audio, text, speaker, language, gender, start, end, duration; for pairs source_audio, "
-        "target_text and so on. Repeatable.",
+        "audio, text, speaker, language, gender, start, end, duration; for conversations instruction, answer, "
+        "messages; for pairs source_audio, target_text and so on. Repeatable.",
     )
     @click.option(
         "--audio-dir",

@@ -9,9 +9,10 @@ from typing import Any
 from lhotse_ext.audio.files import Header
 from lhotse_ext.corpora import ids
 from lhotse_ext.corpora.lines import MAX_LINE_BYTES, is_undecoded, parse_seconds
-from lhotse_ext.corpora.names import VIDEO_SUFFIXES, part_for, split_audio_suffix
+from lhotse_ext.corpora.names import CHAT_ROLES, VIDEO_SUFFIXES, part_for, split_audio_suffix
 from lhotse_ext.corpora.records import BY_ROLE, Audio, Columns, CutRow, Record, as_text, first_filled, is_storable
 from lhotse_ext.errors import DataError
+from lhotse_ext.text.conversations import several_recordings
 
 #: Seconds by which a segment may pass its file's end, because times are rounded.
 END_TOLERANCE = 0.05
@@ -57,6 +58,8 @@ class Entry:
     split: str
     #: What is asked about the recording, where a corpus has a row for each instruction.
     instruction: str
+    #: The whole conversation as text, if the row has one.
+    conversation: str
     #: Whether the corpus gives the id. Otherwise it comes from the audio's name.
     has_own_id: bool
 
@@ -75,13 +78,16 @@ def entry_of(record: Record) -> Entry:
             kept[column] = float(value) if isinstance(value, float) else value
         if isinstance(value, str) and len(value) > MAX_LINE_BYTES:
             raise DataError(f"{column!r} is longer than the limit of {MAX_LINE_BYTES:,} characters. Shorten it.")
-    clips = {side: _clip_of(record, cells, prefix, kept) for side, prefix in columns.prefixes.items()}
+    messages = columns.chat and columns.chat.read(record.values, has_transcript="text" in cells)
+    if messages:
+        kept["messages"] = messages
+    clips = {side: _clip_of(record, cells, prefix, kept, bool(messages)) for side, prefix in columns.prefixes.items()}
     own_id = _without_suffix(cells["id"]) if "id" in cells else record.name
     cut_id = own_id or ids.PAIR.join([ids.segment_id(clip.audio.id, clip.start) for clip in clips.values()])
     if is_undecoded(cut_id):
         raise DataError("its name is not UTF-8, so a manifest cannot hold it. Rename it.")
     asked = [str(record.values.get(column)) for column in columns.roles.get("instruction", ())]
-    return Entry(cut_id, clips, listed_split(record), "\n".join(asked), bool(own_id))
+    return Entry(cut_id, clips, listed_split(record), "\n".join(asked), str(messages or ""), bool(own_id))
 
 
 def name_of(record: Record) -> str:
@@ -121,7 +127,7 @@ def _cells_by_role(record: Record) -> dict[str, str]:
     cells = {}
     for role, columns in record.columns.roles.items():
         for column in columns:
-            if (value := record.values.get(column)) is None or type(value) is Audio:
+            if (value := record.values.get(column)) is None or type(value) is Audio or role in CHAT_ROLES:
                 continue
             # NaN gives an empty cell, but unlike null it does not mean that a time was left out.
             if cell := str(value) if isinstance(value, float) and role.endswith(_TIMES) else as_text(value):
@@ -129,17 +135,20 @@ def _cells_by_role(record: Record) -> dict[str, str]:
                     raise DataError(f"{column!r} holds half of a character. Retype it.")
                 cells[role] = cell
                 break
-            if isinstance(value, list) and role != "instruction":
+            if isinstance(value, list) and role.endswith("audio") and len(value) > 1:
+                raise several_recordings(len(value))
+            if isinstance(value, list):
                 raise DataError(f"{column!r} holds a list. Give it a single value, or choose another with --column.")
     return cells
 
 
-def _clip_of(record: Record, cells: dict[str, str], prefix: str, kept: dict[str, Any]) -> Clip:
+def _clip_of(record: Record, cells: dict[str, str], prefix: str, kept: dict[str, Any], is_chat: bool) -> Clip:
     roles = record.columns.roles
     audio, text = record.values.get(roles[f"{prefix}audio"][0]), cells.get(f"{prefix}text")
     if not isinstance(audio, Audio):
         raise _empty(record.columns, f"{prefix}audio")
-    if text is None and f"{prefix}text" in roles and (record.columns is not BY_ROLE or "text" in record.values):
+    has_transcripts = f"{prefix}text" in roles and (record.columns is not BY_ROLE or "text" in record.values)
+    if text is None and has_transcripts and not is_chat:
         raise _empty(record.columns, f"{prefix}text")
     if audio.problem:
         raise DataError(audio.problem)

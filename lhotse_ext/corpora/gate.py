@@ -142,8 +142,8 @@ class Gate:
             raise _used_twice(earlier)
 
     def _derived_id(self, split: str, entry: Entry, place: str) -> str:
-        """Claim an id that comes from the audio. It gets a suffix if another speaker or instruction starts there."""
-        traits = entry.instruction
+        """Claim an id that comes from the audio. It gets a suffix if another speaker or conversation starts there."""
+        traits = entry.instruction + entry.conversation
         for clip in entry.clips.values():
             traits += f"|{clip.speaker}|{clip.language}|{clip.duration}"
         digest = f"{zlib.crc32(traits.encode(errors='replace')):08x}"

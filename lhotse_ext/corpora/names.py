@@ -11,7 +11,9 @@ from lhotse_ext.store.parts import SIDES
 #: What a table can say about one clip. In a table of pairs, each of these exists once for each side.
 CLIP_ROLES = ("audio", "text", "speaker", "language", "gender", "start", "end", "duration")
 TIME_ROLES = CLIP_ROLES[-3:]
-ROLES = ("id", "split", "instruction", *CLIP_ROLES, *(f"{side}_{role}" for side in SIDES for role in CLIP_ROLES))
+#: What makes up a conversation about a clip. These columns are also kept on its cut.
+CHAT_ROLES = ("instruction", "answer", "messages")
+ROLES = ("id", "split", *CHAT_ROLES, *CLIP_ROLES, *(f"{side}_{role}" for side in SIDES for role in CLIP_ROLES))
 
 #: Videos, and the same containers without their pictures.
 VIDEO_SUFFIXES: tuple[str, ...] = (".mp4", ".m4v", ".mov", ".mkv", ".avi", ".wmv", ".asf", ".flv", ".3gp", ".ogv")

@@ -14,9 +14,9 @@ class CorpusOptions:
     """How to read a corpus. Whatever is left unset is inferred.
 
     :param columns: the column for a role, by name or by number from 1, as in ``{"text": 3}``. None leaves the
-        role empty. The roles are ``id``, ``split``, ``instruction``, ``audio``, ``text``, ``speaker``, ``language``,
-        ``gender``, ``start``, ``end`` and ``duration``. In a table of pairs all but the first three take the
-        prefix ``source_`` or ``target_``.
+        role empty. The roles are ``id``, ``split``, ``instruction``, ``answer``, ``messages``, ``audio``, ``text``,
+        ``speaker``, ``language``, ``gender``, ``start``, ``end`` and ``duration``. In a table of pairs all but the
+        first five take the prefix ``source_`` or ``target_``.
     :param audio_dir: the folder that a table's or recording manifest's audio paths start from.
     :param encoding: the text encoding of tables and transcripts, such as ``"cp1251"``.
     :param delimiter: the character between a table's fields.

@@ -9,7 +9,8 @@ from typing import Any
 
 from lhotse_ext.audio.files import Header
 from lhotse_ext.corpora.lines import is_undecoded, tidy
-from lhotse_ext.corpora.names import CLIP_ROLES, ROLES, has_audio_suffix, meaning_of
+from lhotse_ext.corpora.names import CHAT_ROLES, CLIP_ROLES, ROLES, has_audio_suffix, meaning_of
+from lhotse_ext.corpora.tables.conversations import ChatColumns
 from lhotse_ext.errors import DataError
 from lhotse_ext.store.parts import SIDES
 
@@ -58,6 +59,8 @@ class Columns:
     times_may_be_origins: bool = False
     #: The columns without a role whose values could be times, if the rows have no known ones. The gate watches them.
     possible_times: Sequence[str] = ()
+    #: Where the rows' conversations are, if they have any.
+    chat: ChatColumns | None = None
 
     @cached_property
     def prefixes(self) -> dict[str, str]:
@@ -75,9 +78,9 @@ class Columns:
         shown = [
             names[0]
             for role, names in self.roles.items()
-            if role != "instruction" and (not role.endswith("duration") or meaning_of(names[0]))
+            if role not in CHAT_ROLES and (not role.endswith("duration") or meaning_of(names[0]))
         ]
-        return frozenset((*ROLES, *shown, *self.dropped)) - {"instruction"}
+        return frozenset((*ROLES, *shown, *self.dropped)) - set(CHAT_ROLES)
 
 
 #: For a reader that knows its layout, and calls each value by the name of its role.

@@ -20,6 +20,7 @@ from lhotse_ext.corpora.records import Record, flatten
 from lhotse_ext.corpora.tables.table import Table
 from lhotse_ext.errors import DataError
 from lhotse_ext.extras import require
+from lhotse_ext.text.conversations import several_recordings
 
 #: Parquet stores a repeated cell once, so a sound file may be far smaller than its rows.
 MAX_RATIO = 2000
@@ -62,6 +63,11 @@ class ArrowFile:
             try:
                 if isinstance(row, DataError):
                     raise row
+                for key in (f"{column}.path" for column in self.audio_columns):
+                    if isinstance(paths := row.get(key), list):
+                        if len(paths) > 1:
+                            raise several_recordings(len(paths))
+                        row[key] = next(iter(paths), None)
                 if isinstance(row.get("json"), dict):  # The hub converts a WebDataset's KEY.json into such a column.
                     row = row.pop("json") | row
                 yield Record(place, flatten(row))
@@ -92,6 +98,8 @@ class ArrowFile:
             (values,) = columns.values()
             for value in values:
                 content = value.as_py()
+                if isinstance(content, list):  # A row that lists several is rejected.
+                    content = content[0] if len(content) == 1 else None
                 yield _as_wav(content) if isinstance(content, dict) else content
 
     def _batches(self, wanted: list[tuple[str, str | None]]) -> Iterator[dict[str, Any]]:
@@ -100,14 +108,16 @@ class ArrowFile:
         unpacked = 0
         with self._opened() as (file, reader):
             if self._is_parquet:
-                batches = reader.iter_batches(self._batch_rows(reader.metadata), columns=paths, use_threads=False)
+                lists = [name for name, _ in wanted if _is_list(self._schema.field(name).type)]
+                stored = [name if name in lists else path for path, (name, _) in zip(paths, wanted, strict=True)]
+                batches = reader.iter_batches(self._batch_rows(reader.metadata), columns=stored, use_threads=False)
             else:
                 batches = self._record_batches(file, reader)
             for batch in batches:
                 columns = {}
                 for path, (name, member) in zip(paths, wanted, strict=True):
                     column = batch.column(name)
-                    columns[path] = column.flatten()[column.type.get_field_index(member)] if member else column
+                    columns[path] = _member_of(column, member) if member else column
                     if not self._is_parquet:  # pyarrow trusts an Arrow file's offsets, and would crash on wrong ones.
                         columns[path].validate(full=True)
                 # Every row of a column of categories may stand for the longest of them.
@@ -187,7 +197,10 @@ class ArrowFile:
         return feature if isinstance(feature, dict) else {}
 
     def _members(self, field: Any) -> set[str]:
-        return {member.name for member in field.type} if self._arrow.types.is_struct(field.type) else set()
+        """Those of a struct, or of the recordings in a list such as LLaMA-Factory's ``audios``."""
+        is_audios = _is_list(field.type) and role_of(field.name) == "audio"
+        kind = field.type.value_type if is_audios else field.type
+        return {member.name for member in kind} if self._arrow.types.is_struct(kind) else set()
 
     def _plain(self, column: Any) -> Any:
         """Dates and decimals as values that a manifest can hold."""
@@ -229,6 +242,17 @@ def _unpacked_size(message: Any) -> int:
         return 0
     spans = struct.iter_unpack("<qq", header[buffers + 4 :][: 16 * number("<I", buffers)])
     return sum(max(0, struct.unpack_from("<q", body, start)[0]) for start, length in spans if length)
+
+
+def _is_list(kind: Any) -> bool:
+    return str(kind).startswith(("list<", "large_list<"))
+
+
+def _member_of(column: Any, member: str) -> Any:
+    """One member of a column of structs, or of lists of structs."""
+    if _is_list(column.type):
+        return type(column).from_arrays(column.offsets, _member_of(column.values, member))
+    return column.flatten()[column.type.get_field_index(member)]
 
 
 def _decoded(column: Any) -> Any:

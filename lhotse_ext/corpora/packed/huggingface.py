@@ -15,6 +15,9 @@ from typing import Any
 import numpy as np
 import xxhash
 
+from lhotse_ext.audio.spans import Span
+from lhotse_ext.audio.tars import OFFSET_KEY
+from lhotse_ext.corpora.compact import CompactMap
 from lhotse_ext.corpora.folders import Folder
 from lhotse_ext.corpora.layouts.tables import likely_tables
 from lhotse_ext.corpora.locating import as_posix
@@ -107,7 +110,8 @@ def _is_corpus(path: Path, folder: Folder) -> bool:
     except (BrokenShardError, ConfigError):  # Reading it will say so, or that pyarrow is missing.
         return is_numbered(path) or not folder.holds_audio()
     roles = {role_of(name).rpartition("_")[2] for name in file.columns}
-    return {"audio", "text"} <= roles and not likely_tables(folder)
+    has_words = "text" in roles or not {"messages", "conversations", "completion"}.isdisjoint(file.columns)
+    return "audio" in roles and has_words and not likely_tables(folder)
 
 
 def _first_rows(path: Path) -> list[Any]:
@@ -122,6 +126,8 @@ def _packed_records(
 ) -> Iterator[Record | Rejection]:
     copies, columns = Copies(context.copies_folder), samples.columns.audio if samples.columns else []
     errors = copies.copy_each([shard.path for shard in shards], lambda path: _copy_audio(path, columns, copies))
+    # Each conversation about a recording brings a copy of it. If their cuts all name the first, it is extracted once.
+    firsts = CompactMap() if samples.columns and samples.columns.chat else None
     for shard in shards:
         first = 0
         try:
@@ -135,7 +141,7 @@ def _packed_records(
                 found = {
                     column: _stored_codes(context.copies_folder.parent, column, batch)
                     if column in code_columns
-                    else _copied_audio(_tar_path(copies, file, column, first), column, copies)
+                    else _copied_audio(_tar_path(copies, file, column, first), column, copies, firsts)
                     for column in columns
                     if column in (*code_columns, *file.audio_columns)
                 }
@@ -170,14 +176,22 @@ def _copy_audio(path: Path, columns: Sequence[str], copies: Copies) -> None:
                 position = first + ROWS_PER_TAR
 
 
-def _copied_audio(path: Path, column: str, copies: Copies) -> dict[str, Audio]:
-    """The recordings in one of our tars, by the number of their row."""
+def _copied_audio(path: Path, column: str, copies: Copies, firsts: CompactMap | None) -> dict[str, Audio]:
+    """The recordings in one of our tars, by the number of their row.
+
+    :param firsts: by digest, the offset and source of each content so far. An equal one is replaced by that.
+    """
     if not copies.is_intact(path):
         raise BrokenShardError("its audio could not be copied")
+    audio = {}
     with Tar(path) as tar:
-        audio = {
-            member.name.partition(".")[0]: tar.audio(member, f"the audio in {column!r}") for member in tar.members()
-        }
+        for member in tar.members():
+            audio[member.name.partition(".")[0]] = found = tar.audio(member, f"the audio in {column!r}")
+            if firsts is not None:
+                digest = xxhash.xxh3_128_hexdigest(Span(found.path, tar.file, member.start, member.size).read(0, member.size))
+                if first := firsts.claim(digest, f"{member.offset} {found.path}"):
+                    offset, _, found.path = first.partition(" ")
+                    found.custom[OFFSET_KEY] = int(offset)
     if tar.damage:
         raise DataError(f"{path}, a copy of some audio, cannot be read: {tar.damage}. Delete it and run again.")
     return audio

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from lhotse_ext.corpora.names import (
+    CHAT_ROLES,
     ROLES,
     SPLITS,
     TIME_ROLES,
@@ -19,6 +20,7 @@ from lhotse_ext.corpora.names import (
 )
 from lhotse_ext.corpora.options import CorpusOptions
 from lhotse_ext.corpora.records import Columns, Record, as_text, cell_of, first_filled, flatten
+from lhotse_ext.corpora.tables.conversations import ChatColumns, find_chat
 from lhotse_ext.corpora.tables.values import (
     Sample,
     are_paths,
@@ -36,7 +38,6 @@ from lhotse_ext.store.parts import SIDES
 _WORDS = ("words", "utterance", "script")
 _TEXT_FILES = re.compile(r"(text|txt|transcript(ion)?|sentence|label|lab)s?(file|path|filepath|filename)?")
 _INSTRUCTION = re.compile(r"instruct|prompt|question|query|task|request|command|^(input|user)$")
-_CONVERSATIONS = {"messages", "conversation", "conversations"}
 _EDGE_WORD = re.compile(r"^(?!orig|source|src|.*(date|year)).*(start|begin|onset|offset|stop|end)")
 #: A number, perhaps with a unit, or a range such as ``[0, 3]`` or ``0:00 to 0:03``.
 _LIKE_TIMES = re.compile(r"\W*\d([\W\d]|to|sec|[hms])*")
@@ -61,6 +62,7 @@ def find_columns(
     finder = _RoleFinder(sample, options, exists)
     finder.settle_audio()
     finder.settle_times()
+    finder.settle_chat()
     finder.settle_texts()
     possible_times = finder.possible_times()
     finder.settle_labels(delimiter)
@@ -76,6 +78,7 @@ def find_columns(
         units={column: unit for column in times if (unit := options.time_unit or _unit_of(column))},
         times_may_be_origins=not are_offsets,
         possible_times=[column for column in possible_times if column in finder.free],
+        chat=finder.chat,
     )
 
 
@@ -88,7 +91,7 @@ def labelled_values(json_object: Mapping[str, Any], options: CorpusOptions) -> d
             if as_text(values[key]) or isinstance(values[key], list):
                 labels[role] = values.pop(key)
                 break
-    return {key: value for key, value in values.items() if key not in ROLES or key == "instruction"} | labels
+    return {key: value for key, value in values.items() if key not in ROLES or key in CHAT_ROLES} | labels
 
 
 @lru_cache(256)
@@ -131,11 +134,13 @@ class _RoleFinder:
         self._scores = {name: (name in sample.packed, found.get(name, 0), named[name]) for name in sample.names}
         self.given = {role: self._look_up(role, column) for role, column in options.columns.items()}
         self.roles = self._by_name() | self.given
+        self.chat: ChatColumns | None = None
 
     @property
     def free(self) -> list[str]:
         """The columns that have no role so far."""
         taken = {column for columns in self.roles.values() for column in columns}
+        taken |= self.chat.names if self.chat else set()
         return [name for name in self._sample.names if name not in taken]
 
     def settle_audio(self) -> None:
@@ -185,14 +190,22 @@ class _RoleFinder:
                 )
             roles[role] = columns
 
+    def settle_chat(self) -> None:
+        """Find the conversations about the recordings. The answers of pairs are spoken, so those have none."""
+        if "audio" in self.roles:
+            rows, free = [record.values for record in self._sample.records], self.free
+            self.chat = find_chat(self._path, rows, [name for name in free if name not in self._files], self.roles)
+
     def settle_texts(self) -> None:
         """Find the transcripts where no column has a usual name for them."""
         roles, cells = self.roles, self._cells
         prose = [column for column in self.free if is_prose(cells[column])]
         for role in ["text"] if "audio" in roles else [f"{side}_text" for side in SIDES]:
-            if role == "text" and role not in roles:
+            if role == "text" and role not in roles and self.chat:
+                roles[role] = []
+            elif role == "text" and role not in roles:
                 roles[role] = (
-                    self._unusual_text(prose)
+                    self._unusual_text()
                     if self._sample.has_header
                     else find_text(self._sample, self.free, roles["audio"][0])
                 )
@@ -275,7 +288,8 @@ class _RoleFinder:
         """See what tells the rows apart: their ids, unless those repeat, and the instructions for one recording."""
         roles, free = self.roles, self.free
         if "instruction" not in roles:
-            roles["instruction"] = [c for c in free if _INSTRUCTION.search(fold(c)) or fold(c) in _CONVERSATIONS]
+            roles["instruction"] = [c for c in free if _INSTRUCTION.search(fold(c))]
+            roles["instruction"] += [*self.chat.instruction, *self.chat.messages] if self.chat else []
         if roles.get("id") and "id" not in self.given and self._ids_repeat():
             del roles["id"]
 
@@ -345,23 +359,19 @@ class _RoleFinder:
             "Name the column with --column audio=NAME, or the files' folder with --audio-dir."
         )
 
-    def _unusual_text(self, prose: list[str]) -> list[str]:
+    def _unusual_text(self) -> list[str]:
         """The transcripts under a header that has no usual name for them. Some corpora plainly have none."""
         sample, cells, free = self._sample, self._cells, self.free
         words = [c for c in free if fold(c) in _WORDS and any(" " in cell or cell.isalpha() for cell in cells[c])]
         files = [c for c in free if _TEXT_FILES.fullmatch(fold(c)) and are_paths(cells[c])]
         if len(words + files) == 1:
             return words + files
-        asks = [c for c in free if _INSTRUCTION.search(fold(c)) or (meaning_of(c) or [""])[0] == "source_text"]
-        answers = [c for c in free if (meaning_of(c) or [""])[0] == "target_text"]
-        is_dialogue = bool(asks and answers) or not _CONVERSATIONS.isdisjoint(map(fold, free))
-        is_bare = bool(sample.packed) and all(column.endswith(".path") or column in sample.packed for column in free)
-        if (is_dialogue and set(prose) <= {*asks, *answers}) or is_bare:
+        if sample.packed and all(column.endswith(".path") or column in sample.packed for column in free):
             return []
         raise DataError(
             f"{self._path}: no column has a usual name for transcripts, such as 'text'; it has "
             f"{sample.label(*sample.names, joint=', ')}. Choose one with --column text=NAME, or pass --column text= to "
-            "go without."
+            "go without. For instructions and answers, pass --column instruction=NAME --column answer=NAME."
         )
 
     def _ids_repeat(self) -> bool:

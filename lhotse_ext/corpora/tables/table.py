@@ -16,6 +16,7 @@ from lhotse_ext.corpora.options import CorpusOptions
 from lhotse_ext.corpora.reader import Context
 from lhotse_ext.corpora.records import MAX_COLUMNS, Audio, Columns, Record, cell_of, first_filled
 from lhotse_ext.corpora.tables.columns import find_columns
+from lhotse_ext.corpora.tables.conversations import named_recordings
 from lhotse_ext.corpora.tables.delimited import read_delimited
 from lhotse_ext.corpora.tables.header import name_cells
 from lhotse_ext.corpora.tables.json_rows import is_json, json_records
@@ -104,6 +105,9 @@ def table_records(table: Table, context: Context, source: AudioSource | None = N
     if not records:
         yield from table.rows()
         return
+    if any(named_recordings(record.values) for record in records):
+        table = _with_named_audio(table)
+        records, _ = _survey(table.rows())
     columns = find_columns(table.path, records, context.options, source.exists, table.names, table.delimiter)
     sample = Sample(table.path, records, table.names)
     audio_columns = [columns.roles[f"{prefix}audio"] for prefix in columns.prefixes.values()]
@@ -127,6 +131,18 @@ def table_records(table: Table, context: Context, source: AudioSource | None = N
                 values[each[0]] = audio = source.locate(cell, values)
                 audio.id = ids[cell.partition("?")[0] if "://" in cell else cell]  # A URL may hold a secret.
         yield record
+
+
+def _with_named_audio(table: Table) -> Table:
+    """A table whose messages name their audio files themselves, with those as a column."""
+
+    def rows() -> Iterator[Record]:
+        for record in table.rows():
+            if (names := named_recordings(record.values)) and not record.values.get("audio"):
+                record.values["audio"] = names[0]  # Messages that name several are rejected when they are read.
+            yield record
+
+    return replace(table, rows=rows, names=table.names and list(dict.fromkeys([*table.names, "audio"])))
 
 
 def _survey(rows: Iterable[Record]) -> tuple[list[Record], int]:
@@ -166,12 +182,13 @@ class _Cells:
         self._table = table
         # A short row has lost a field, and nothing shows which. It is safe only if none that matter moved.
         needed = [n for role, n in columns.roles.items() if not role.endswith(("gender", "language", "instruction"))]
+        as_typed = columns.chat.names if columns.chat else set()
         self._min_width = max(min(map(table.names.index, names)) for names in needed) + 1
         with_roles = {name for role, names in columns.roles.items() if not role.endswith("duration") for name in names}
         self._kept = {
             name: name not in with_roles and _holds_numbers(sample.cells[name])
             for name in table.names
-            if name not in columns.not_kept
+            if name not in columns.not_kept and name not in as_typed
         }
         self._watches = [
             _StrayDelimiters(sample, name, table.names[table.names.index(name) + 1], names)
