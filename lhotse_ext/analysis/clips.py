@@ -55,6 +55,7 @@ class Clip:
 
     :param duration: of the audio in seconds, where the input states it.
     :param transcribed_seconds: how much of it the transcript covers, where the input states that.
+    :param conversation: its messages as text, if it has any. Clips of one recording that differ in it are no copies.
     :param declared: every field that the clip has, readable or not, with its provenance.
     :param faults: what went wrong while reading.
     :param files: where its arrays are stored.
@@ -68,6 +69,7 @@ class Clip:
     declared: dict[str, Provenance] = field(default_factory=dict)
     fields: dict[str, Field] = field(default_factory=dict)
     text: str = ""
+    conversation: str = ""
     text_tokens: np.ndarray | None = None
     words: list[TimedWord] = field(default_factory=list)
     faults: list[Fault] = field(default_factory=list)
@@ -127,6 +129,8 @@ def clip_of_cut(cut: Cut) -> Clip:
                     _read_field(clip, plain, name, manifest, track)
     with clip.noting():
         _read_transcript(clip, plain)
+    with clip.noting():
+        clip.conversation = str(transcripts.conversation(plain) or "")
     return clip
 
 

@@ -136,7 +136,7 @@ def _cells_by_role(record: Record) -> dict[str, str]:
                 cells[role] = cell
                 break
             if isinstance(value, list) and role.endswith("audio") and len(value) > 1:
-                raise several_recordings(len(value))
+                raise DataError(f"{column!r} holds a list, so {several_recordings(len(value))}")
             if isinstance(value, list):
                 raise DataError(f"{column!r} holds a list. Give it a single value, or choose another with --column.")
     return cells

@@ -114,6 +114,7 @@ class Check(Enum):
         "The transcript covers audio outside the cut, so some of its words are not heard",
         "Use cuts.trim_to_supervisions() before extraction, or leave these cuts out.",
     )
+    BAD_CONVERSATION = "error", "The conversation cannot be trained on", "Mend it, or remove the sample."
     UNDECODED_TEXT = "error", "The text holds bytes that are not UTF-8", "Mend it, or remove the clip."
     SPEAKING_RATE = (
         "warning",

@@ -1,4 +1,4 @@
-"""Reading a cut's transcript, word times and text tokens, and the errors that those can have."""
+"""Reading a cut's transcript, conversation, word times and text tokens, and the errors that those can have."""
 
 import math
 import re
@@ -8,11 +8,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 from lhotse import SupervisionSegment
-from lhotse.cut import Cut
+from lhotse.cut import Cut, MixedCut
 from lhotse.supervision import AlignmentItem
 
 from lhotse_ext.errors import DataError
 from lhotse_ext.faults.catalogue import Check, Fault, as_array, malformed
+from lhotse_ext.text.conversations import Messages, check_answered, read_messages
 from lhotse_ext.text.tokens import ORPHEUS, SNAC_FRAME_RATE
 from lhotse_ext.text.transcripts import overhangs, words_are_stale
 
@@ -65,6 +66,24 @@ def optional_transcript(cut: Cut) -> str:
             raise Fault(Check.TEXT_BEYOND_CUT, "text", span)
     text = joined_text(supervisions)
     return text and check_text(text)
+
+
+def conversation(cut: Cut, needs_answer: bool = True) -> Messages | None:
+    """The cut's ``messages``, if it has any. Those of a cut that was padded or mixed with noise are its speech's."""
+    if isinstance(cut, MixedCut):
+        found = [messages for track in cut.tracks if (messages := conversation(track.cut, needs_answer))]
+        if len(found) > 1:
+            raise Fault(Check.BAD_CONVERSATION, "messages", f"it is a mix of {len(found)} cuts that each have one")
+        return next(iter(found), None)
+    if (stored := (cut.custom or {}).get("messages")) is None:
+        return None
+    try:
+        messages = read_messages(stored)
+        if needs_answer:
+            check_answered(messages)
+    except DataError as error:
+        raise Fault(Check.BAD_CONVERSATION, "messages", str(error).rstrip(".")) from None
+    return messages
 
 
 def check_times(cut: Cut) -> None:

@@ -150,7 +150,7 @@ def test_kaldi_passes_the_same_gate(lay_out, column):
         "file,instruction,text,score\ntalk,Transcribe,zero one,1\ntalk,Count,nine,2\ntalk,Who,Ann,3",
         "file,start,end,speaker,text\ntalk,0,5,ann,As I was saying\ntalk,4.6,5,ann,uh\ntalk,5,9,ann,it is late",
         "audio,question,answer\ntalk,Who speaks?,Ann does.\ntalk,How long?,Nine seconds.\ntalk,Why?,To count.",
-        "\n".join(json.dumps({"audio": "talk.wav", "messages": [{"content": f"<audio> {n}?"}]}) for n in range(3)),
+        "\n".join(json.dumps({"audio": "talk.wav", "messages": [{"role": "user", "content": n}]}) for n in "ABC"),
         "file,text,ovrl,sig,up,down\na1,One,0.2,0.5,0,1\na2,Two,0.3,0.6,1,2\na3,Three,0.1,0.9,0,3",
         "file,text,ovrl,sig,start_year,end_year\ntalk,One,3.1,3.5,1990,1999\na2,Two,,,1991,2001\na3,Three,,,1,2",
     ],

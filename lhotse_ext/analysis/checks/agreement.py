@@ -50,7 +50,7 @@ class Agreement:
         return {name: each.summary() for name, each in self._ratios.items()}
 
     def _check_field(self, place: Place, clip: Clip, name: str, field: Field) -> None:
-        self._ledger.enter_array(place, name, _digest(field))
+        self._ledger.enter_array(place, name, _digest(field, clip.conversation))
         if clip.duration and field.frame_shift:
             self._ratios["frames_to_audio"].add(field.frames * field.frame_shift / clip.duration)
             with self._ledger.flagging(place):
@@ -164,9 +164,9 @@ def _far_apart(found: int, expected: int, allowance: int = 0) -> bool:
     return abs(found - expected) > _COUNTS_APART * expected + allowance
 
 
-def _digest(field: Field) -> bytes:
-    """A hash of the array. Of Whisper's frames a few are enough, since each depends on the whole of its window."""
+def _digest(field: Field, conversation: str) -> bytes:
+    """A hash of both. Of Whisper's frames a few are enough, since each depends on the whole of its window."""
     step = max(1, field.values.size // _DIGEST_VALUES) if is_whisper(field.provenance) else 1
-    digest = hashlib.sha256(str(field.values.shape).encode())
+    digest = hashlib.sha256(f"{field.values.shape}{conversation}".encode())
     digest.update(field.values[::step].tobytes())
     return digest.digest()[:12]

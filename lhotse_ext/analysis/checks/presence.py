@@ -40,11 +40,12 @@ class Presence:
             if clip.is_padded and field.provenance.is_codes and side_of(place.part) == "target":
                 self._ledger.flag(Check.STALE_FIELD, place, name, "the answer was padded, and padding has no codes")
         has_tokens = clip.text_tokens is not None
-        if clip.text or has_tokens:
+        if clip.text or has_tokens or clip.conversation:
             self._with_text.add(place.row)
         if clip.cut is not None and clip.cut.has_recording:
             self.with_audio.add(place.row)
         self._counts["text"] += bool(clip.text)
+        self._counts["conversations"] += bool(clip.conversation)
         self._counts["tokens"] += has_tokens
         self._counts["words"] += bool(clip.words)
         self._counts["untokenised"] += bool(clip.text) and not has_tokens
@@ -59,7 +60,12 @@ class Presence:
     def trains_on_audio(self) -> bool:
         """Whether these are questions whose embeddings training will compute from their recordings."""
         has_embeddings = not all(provenance.is_codes for provenance in self.extracted.values())
-        return side_of(self._part.name) == "source" and bool(self.with_audio) and not has_embeddings
+        return self._is_heard and bool(self.with_audio) and not has_embeddings
+
+    @property
+    def _is_heard(self) -> bool:
+        """Whether a model only listens to these clips, as it does to questions and to those of conversations."""
+        return side_of(self._part.name) == "source" or bool(self._counts["conversations"])
 
     def summary(self) -> dict[str, Any]:
         """Flag what is missing, and give the counts of each field."""
@@ -78,6 +84,8 @@ class Presence:
             for name, provenance in self._declared.items()
         }
         optional = {self._part.text_name: "text", "text_tokens": "tokens", self._part.words_name: "words"}
+        if self._counts["conversations"]:
+            optional["messages"] = "conversations"
         if side_of(self._part.name) != "target" and not self._counts["tokens"]:  # Only answers store tokens.
             del optional["text_tokens"]
         return {
@@ -92,7 +100,7 @@ class Presence:
         """
         side = side_of(self._part.name)
         if not self.extracted:  # Only a question's embeddings can be made during training.
-            lacking = self.with_audio.gaps(self.rows) if side == "source" else [self.rows]
+            lacking = self.with_audio.gaps(self.rows) if self._is_heard else [self.rows]
             self._ledger.flag_rows(Check.NO_FIELDS, lacking)
             return
         if side == "target" and not any(each.is_codes for each in self.extracted.values()):
@@ -112,7 +120,7 @@ class Presence:
         def share(count: int) -> str:
             return f"{count:,} of {len(self.rows):,} {noun}"
 
-        if side_of(self._part.name) == "source":
+        if self._is_heard:
             if self.trains_on_audio:
                 yield f"{share(len(self.with_audio))} have no Whisper embeddings: computed on the fly"
             return

@@ -51,12 +51,14 @@ _TASK_SECONDS, _TASK_CLIPS = 60, 32
 class _Examination:
     """What reading a recording showed.
 
+    :param conversation: a hash of what is said about it, or 0.
     :param error: why it cannot be read. Nothing else is set then.
     """
 
     measured: Measurements = field(default_factory=Measurements)
     faults: list[SampleFault] = field(default_factory=list)
     fingerprint: Fingerprint | None = None
+    conversation: int = 0
     error: str = ""
 
 
@@ -66,6 +68,7 @@ class Recordings:
     def __init__(self, ledger: Ledger, thresholds: Thresholds) -> None:
         self._ledger, self._thresholds = ledger, thresholds
         self._copies = Copies()
+        self._conversations: dict[int, int] = {}  # By row.
         self._counts: Counter[tuple[str, str]] = Counter()  # By part and outcome.
         self._spreads: dict[str, dict[str, Distribution]] = {}
 
@@ -120,6 +123,8 @@ class Recordings:
             self._apply(place, found.measured, *rule)
         if found.fingerprint is not None:
             self._copies.add(place.row, found.fingerprint)
+            if found.conversation:
+                self._conversations[place.row] = found.conversation
 
     def check_copies(self, leaks: Leaks) -> None:
         """Flag the recordings that occur twice. Every part must have been read."""
@@ -154,9 +159,10 @@ class Recordings:
 
     def _flag_duplicates(self, places: list[Place]) -> None:
         """Flag the copies that are no leak: those within the training parts, and those within the held-out ones."""
-        first_of: dict[tuple[bool, str], Place] = {}
+        first_of: dict[tuple[bool, str, int | None], Place] = {}
         for place in places:
-            first = first_of.setdefault((is_held_out(place.part), side_of(place.part)), place)
+            kind = (is_held_out(place.part), side_of(place.part), self._conversations.get(place.row))
+            first = first_of.setdefault(kind, place)
             if (first.part, first.id) != (place.part, place.id):  # A repeated id is a finding of its own.
                 where = "" if first.part == place.part else f" in {first.part}"
                 detail = f"the same recording as {first.id}{where}"
@@ -176,7 +182,7 @@ def _examine(clip: Clip) -> _Examination | None:
             check_unchanged(clip.cut, name)
     measured = Measurements(peak=meter.peak, cancellation_db=meter.cancellation_db, clipped_percent=100 * clipped)
     measure_levels(contours, measured)
-    return _Examination(measured, meter.faults(), fingerprint(contours))
+    return _Examination(measured, meter.faults(), fingerprint(contours), hash(clip.conversation))
 
 
 def _read(cut: Cut) -> tuple[FaultMeter, Contours, float]:

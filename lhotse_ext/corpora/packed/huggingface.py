@@ -188,7 +188,9 @@ def _copied_audio(path: Path, column: str, copies: Copies, firsts: CompactMap | 
         for member in tar.members():
             audio[member.name.partition(".")[0]] = found = tar.audio(member, f"the audio in {column!r}")
             if firsts is not None:
-                digest = xxhash.xxh3_128_hexdigest(Span(found.path, tar.file, member.start, member.size).read(0, member.size))
+                digest = xxhash.xxh3_128_hexdigest(
+                    Span(found.path, tar.file, member.start, member.size).read(0, member.size)
+                )
                 if first := firsts.claim(digest, f"{member.offset} {found.path}"):
                     offset, _, found.path = first.partition(" ")
                     found.custom[OFFSET_KEY] = int(offset)

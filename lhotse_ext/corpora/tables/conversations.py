@@ -12,7 +12,7 @@ from lhotse_ext.errors import DataError
 from lhotse_ext.text.conversations import Messages, check_answered, exchange, is_answered, read_messages, recordings_in
 
 #: A column of messages. Hugging Face may store a list of turns as a list of roles beside a list of contents.
-_MESSAGES = re.compile(r"(messages|conversations?|dialog(ue)?|chat)(\.(role|from))?", re.IGNORECASE)
+_MESSAGES = re.compile(r"(messages|conversations?|dialog(ue)?|chat)(?P<roles>\.(role|from))?", re.IGNORECASE)
 _INSTRUCTION = re.compile(r"(text|user)?(instruction|prompt|question|query|request|user|input)(text)?")
 _ANSWER = re.compile(r"(text)?(answer|response|output|reply|assistant|completion|target)s?(text)?")
 _REPLIES = ("answer", "response", "reply")
@@ -73,9 +73,11 @@ def find_chat(
         filled = (c for c in free if pattern.fullmatch(fold(c)) and any(row.get(c) not in ("", None) for row in rows))
         return list(roles.get(role, filled))
 
-    messages = roles.get("messages", [c for c in free if any(_holds_messages(c, row) for row in rows)])
+    messages = roles.get("messages", [c for c in free if any(holds_messages(c, row) for row in rows)])
     instruction, answer = named("instruction", _INSTRUCTION), named("answer", _ANSWER)
     answer = [column for column in answer if column not in instruction]
+    if roles.get("text") and "answer" not in roles:  # A transcribed corpus may list all the answers that it accepts.
+        answer = [column for column in answer if not any(isinstance(row.get(column), list) for row in rows)]
     if messages and not roles.get("answer") and all(any(row.get(c) for c in messages) for row in rows):
         instruction, answer = [], []
     # Without an instruction, a column such as "target" is as likely a label. An answer is to what the recording asks.
@@ -101,11 +103,16 @@ def _has_answer(chat: ChatColumns, values: Mapping[str, Any]) -> bool:
     return False
 
 
-def _holds_messages(column: str, values: Mapping[str, Any]) -> bool:
-    """Whether a column is named for messages, and holds a list in this row. ``conversation`` may well be an id."""
+def holds_messages(column: str, values: Mapping[str, Any]) -> bool:
+    """Whether a column is named for messages, and holds turns in this row. ``conversation`` may well be an id."""
     value = values.get(column)
-    is_list = isinstance(value, list) or (isinstance(value, str) and value.lstrip().startswith("["))
-    return is_list and bool(_MESSAGES.fullmatch(column.strip())) and any(map(str.isalpha, str(value)[:200]))
+    if not (name := _MESSAGES.fullmatch(column.strip())) or not isinstance(value, list | str):
+        return False
+    if name["roles"]:
+        return isinstance(value, list)
+    # A list of objects with these keys, which {"conversations": [clip, clip]} is not.
+    first = value[:2000] if isinstance(value, str) else str([list(turn) for turn in value[:1] if type(turn) is dict])
+    return bool(re.match(r"""\s*\[.*["'](content|value)["']""", first, re.DOTALL))
 
 
 def _turns_in(values: Mapping[str, Any], column: str) -> Any:
@@ -120,7 +127,7 @@ def _turns_in(values: Mapping[str, Any], column: str) -> Any:
 
 def named_recordings(values: Mapping[str, Any]) -> list[str]:
     """The audio files that a row's messages name themselves."""
-    return [name for column in values if _holds_messages(column, values) for name in recordings_in(values[column])]
+    return [name for column in values if holds_messages(column, values) for name in recordings_in(values[column])]
 
 
 def _joined(values: Mapping[str, Any], columns: Sequence[str]) -> str:

@@ -14,6 +14,7 @@ from typing import Any
 from lhotse_ext.corpora.lines import MAX_LINE_BYTES, read_lines, read_text
 from lhotse_ext.corpora.names import has_audio_suffix, meaning_of
 from lhotse_ext.corpora.records import MAX_NESTING, Record, cell_of, flatten
+from lhotse_ext.corpora.tables.conversations import holds_messages
 from lhotse_ext.errors import DataError
 
 #: The limit of a file that is one JSON value, and so is held in memory whole.
@@ -45,6 +46,8 @@ def _clips_in(value: dict[str, Any]) -> list[tuple[str, Any]]:
     if all(map(has_audio_suffix, value)):  # {"a.wav": "The text."}
         return [(f"key {key!r}", {"file": key, "text": text}) for key, text in value.items()]
     if any(map(meaning_of, value)) or any(has_audio_suffix(cell_of(member)) for member in members):
+        return []
+    if any(holds_messages(key, value) for key in value):
         return []
     lists = [member for member in members if isinstance(member, list) and member and isinstance(member[0], dict)]
     return [(f"row {n}", row) for n, row in enumerate(lists[0], 1)] if len(lists) == 1 else []  # {"data": [...]}
