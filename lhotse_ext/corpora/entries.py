@@ -76,7 +76,7 @@ def entry_of(record: Record) -> Entry:
     for column, value in record.values.items():
         if column not in columns.not_kept and is_storable(value):
             kept[column] = float(value) if isinstance(value, float) else value
-        if isinstance(value, str) and len(value) > MAX_LINE_BYTES:
+        if isinstance(value, str) and len(value) > MAX_LINE_BYTES and columns is not BY_ROLE:
             raise DataError(f"{column!r} is longer than the limit of {MAX_LINE_BYTES:,} characters. Shorten it.")
     messages = columns.chat and columns.chat.read(record.values, has_transcript="text" in cells)
     if messages:

@@ -70,9 +70,9 @@ def decode(data: bytes, encoding: str | None, name: object) -> str:
         raise _wrong_encoding(name, data, codec) from None
 
 
-def read_transcript(path: Path, encoding: str | None) -> str:
+def read_transcript(path: Path, encoding: str | None, limit: int = MAX_LINE_BYTES) -> str:
     """The text of a ``.txt`` or ``.lab`` file, on one line."""
-    lines = [line for line in map(tidy, re.split(r"[\r\n]", read_text(path, encoding, MAX_LINE_BYTES))) if line]
+    lines = [line for line in map(tidy, re.split(r"[\r\n]", read_text(path, encoding, limit))) if line]
     if not lines:
         raise DataError(f"{path} is empty. Put the transcript in it.")
     if all(map(_TIMED_LABEL.match, lines)):

@@ -124,12 +124,14 @@ def write_corpus(scan: CorpusScan, output_dir: Path, overwrite: bool = False) ->
 
 
 @contextmanager
-def staged_corpus(corpus: str | Path, options: CorpusOptions | None, output_dir: Path) -> Iterator[Corpus]:
+def staged_corpus(
+    corpus: str | Path, options: CorpusOptions | None, output_dir: Path, whole_recordings: bool = False
+) -> Iterator[Corpus]:
     """A corpus of any size as lazy CutSets, over manifests that last as long as the block.
 
     :param output_dir: where audio is copied if it cannot be read in place.
     """
-    scan = CorpusScan(corpus, options, user_path(output_dir))
+    scan = CorpusScan(corpus, options, user_path(output_dir), whole_recordings=whole_recordings)
     with tempfile.TemporaryDirectory(prefix="lhotse-ext-") as folder:
         written = scan.read(lambda rows: _write_parts(rows, Path(folder), plain=True))
         parts = {part: open_cuts(summary.manifest) for part, summary in written.items()}

@@ -25,6 +25,8 @@ class Context:
     expect: Callable[[int], None] = lambda count: None
     #: Is told the name of a corpus's only split, and says whether its part is ``""`` in place of that.
     drops_name: Callable[[str], bool] = lambda split: True
+    #: Whether the corpus is read in order to be segmented. A file's text may then be missing, or be a whole book.
+    whole_recordings: bool = False
 
     @property
     def copies_folder(self) -> Path:

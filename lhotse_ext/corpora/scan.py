@@ -19,8 +19,10 @@ from lhotse_ext.corpora.hub import local_corpus
 from lhotse_ext.corpora.layouts import PACKED_LAYOUTS
 from lhotse_ext.corpora.layouts.finding import find_readers
 from lhotse_ext.corpora.layouts.lhotse_manifests import StoredCuts
+from lhotse_ext.corpora.layouts.sidecars import Sidecars
 from lhotse_ext.corpora.layouts.tables import MAIN_TABLES
 from lhotse_ext.corpora.lines import is_undecoded
+from lhotse_ext.corpora.names import has_audio_suffix
 from lhotse_ext.corpora.options import CorpusOptions
 from lhotse_ext.corpora.reader import Context, Reader
 from lhotse_ext.corpora.records import Audio, CutRow, ReadyCut, Record
@@ -28,6 +30,8 @@ from lhotse_ext.errors import ConfigError, DataError, Rejection, describe_reject
 from lhotse_ext.store.parts import HELD_OUT_KEY, is_held_out
 
 _BATCH_SIZE = 256
+#: With ``whole_recordings``, a cut of a decoded copy has the original's path under this key.
+ORIGINAL_KEY = "decoded_from"
 
 _log = logging.getLogger(__name__)
 
@@ -76,6 +80,7 @@ class CorpusScan:
     :param output_dir: where audio may be copied if it cannot be read in place.
     :param keep_held_out_name: whether the only split keeps its name if that is one such as ``test``. Otherwise its
         part is ``""``, and its cuts record the name.
+    :param whole_recordings: see :class:`Context`. The corpus may then also be one audio file.
     """
 
     def __init__(
@@ -85,11 +90,15 @@ class CorpusScan:
         output_dir: Path | None = None,
         *,
         keep_held_out_name: bool = False,
+        whole_recordings: bool = False,
     ) -> None:
         self._options, self._output_dir = options or CorpusOptions(), output_dir
         self._path, subset = local_corpus(corpus, self._options.subset)
         self._options = replace(self._options, subset=subset)
-        self.readers = find_readers(self._path, together=self._options.split_by_folder is False)
+        self._whole_recordings = whole_recordings
+        is_audio = whole_recordings and has_audio_suffix(self._path.name) and self._path.is_file()
+        together = self._options.split_by_folder is False
+        self.readers: list[Reader] = [Sidecars(self._path)] if is_audio else find_readers(self._path, together)
         self._keep_held_out_name, self._held_out_name = keep_held_out_name, ""
         if len(self.readers) == 1 and self._drops_name(self.readers[0].part):
             self.readers = [replace(self.readers[0], part="")]
@@ -144,7 +153,7 @@ class CorpusScan:
         def expect(count: int) -> None:
             progress.total = (progress.total or 0) + count
 
-        context = Context(self._options, self._output_dir, expect, self._drops_name)
+        context = Context(self._options, self._output_dir, expect, self._drops_name, self._whole_recordings)
         records = iter(reader.records(context))
         gate.open()
         while batch := list(islice(records, _BATCH_SIZE)):
@@ -187,6 +196,8 @@ def _read_headers(audio: Sequence[tuple[Record | ReadyCut, Audio]], context: Con
         each.header, each.copy = outcome
         if each.copy:
             each.custom = {key: value for key, value in each.custom.items() if key != OFFSET_KEY}
+            if context.whole_recordings:
+                each.custom[ORIGINAL_KEY] = each.path
             if isinstance(row, ReadyCut):  # Its manifest is passed on as it is.
                 each.problem = f"{each.path} cannot be read in place. List it in a table, or give its folder as CORPUS."
 
