@@ -10,6 +10,7 @@ from lhotse_ext.analysis.scoring import Score, score
 from lhotse_ext.audio.commands import allow_commands
 from lhotse_ext.corpora import Corpus, CorpusOptions, prepare
 from lhotse_ext.datasets.asr import LfrAsrDataset, low_frame_rate, supervision_segments
+from lhotse_ext.datasets.chat import SpeechChatDataset
 from lhotse_ext.datasets.orpheus import OrpheusDataset
 from lhotse_ext.datasets.speech_to_speech import SpeechToSpeechDataset
 from lhotse_ext.datasets.token_dataset import prepare_for_packing
@@ -73,6 +74,7 @@ __all__ = [
     "SpeakerExtractor",
     "SpeakerExtractorConfig",
     "Speech",
+    "SpeechChatDataset",
     "SpeechLogitsProcessor",
     "SpeechToSpeechDataset",
     "Split",

@@ -36,6 +36,32 @@ def tokenizer():
     return Tokenizer.from_str(_trained())
 
 
+CHATML = (
+    "{% for m in messages %}<|start|>{{ m.role }}\n{{ m.content }}<|end|>\n{% endfor %}"
+    "{% if add_generation_prompt %}<|start|>assistant\n{% endif %}"
+)
+
+
+def chat_tokenizer(template=CHATML):
+    """The same tokenizer in transformers' form, with a chat template."""
+    from transformers import PreTrainedTokenizerFast
+
+    chat = PreTrainedTokenizerFast(tokenizer_object=tokenizer(), bos_token="<s>", chat_template=template)
+    chat.add_special_tokens({"eos_token": "</s>", "additional_special_tokens": ["<|start|>", "<|end|>"]})
+    return chat
+
+
+def turns(*contents):
+    """A conversation in which the user and the assistant take turns."""
+    return [{"role": ("user", "assistant")[index % 2], "content": text} for index, text in enumerate(contents)]
+
+
+def chat_cut(folder, cut_id, frames, messages):
+    cut = blank_cut(folder, cut_id, (frames - 0.5) / 50, None)
+    cut.messages = messages
+    return with_field(cut, "whisper", np.random.default_rng(frames).normal(size=(frames, 8)).astype(np.float16), folder)
+
+
 def text_ids(text):
     return tokenizer().encode(text, add_special_tokens=False).ids
 

@@ -17,6 +17,7 @@ from lhotse_ext import (
     DataError,
     LfrAsrDataset,
     OrpheusDataset,
+    SpeechChatDataset,
     SpeechToSpeechDataset,
     allow_commands,
     analyze,
@@ -32,7 +33,7 @@ from lhotse_samplers import CutPairsSampler
 from tests.analysis import kit
 from tests.analysis.spoken_kit import write_parts
 from tests.analysis.test_cut_faults import array, info, times, value
-from tests.spoken import tokenizer
+from tests.spoken import chat_cut, chat_tokenizer, tokenizer, turns
 from tests.support import speech, write_cut
 
 SOUND = ["c0", "c1", "c3", "c4", "c5"]
@@ -112,7 +113,7 @@ OF_THE_RUN = {
 #: Each of these has a test below that bears its name.
 ON_THEIR_OWN = {
     *("changed_recording", "stale_tokens", "mixed_offsets", "leaked_recording", "untrained_weights"),
-    *("no_fields", "split_lacks_field", "answers_without_codes"),
+    *("no_fields", "split_lacks_field", "answers_without_codes", "bad_conversation"),
     *("empty_dataset", "damaged_file", "duplicate_id", "unmatched_id"),
 }
 
@@ -371,3 +372,12 @@ def test_a_commands_output_is_compared_only_when_the_audio_is_asked_for(tmp_path
         soundfile.write(tmp_path / "a b.wav", speech(1, 24000, 9), 24000)
         assert errors_of(tmp_path / "out", allow_untrained=True, audio=True) == {"changed_recording": [cut.id]}
     assert errors_of(tmp_path / "out", allow_untrained=True) == {}
+
+
+def test_bad_conversation(tmp_path):
+    pytest.importorskip("transformers")
+    conversations = {"sound": turns("Who?", "Ann"), "unanswered": turns("Who?"), "garbled": "Who?"}
+    cuts = CutSet([chat_cut(tmp_path, name, 9 + len(name), each) for name, each in conversations.items()])
+    found = {each.check: each.ids for each in analyze(cuts).findings}
+    assert found["bad_conversation"] == list(SpeechChatDataset(chat_tokenizer()).problems(cuts))
+    assert found["bad_conversation"] == ["unanswered", "garbled"]

@@ -1,22 +1,23 @@
 """Spoken questions as Whisper embeddings, and their answers as text and audio in one sequence."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
 from lhotse.cut import Cut
-from lhotse.utils import fastcopy
 
-from lhotse_ext.audio.cut_audio import read_cut
 from lhotse_ext.datasets import interleaving
-from lhotse_ext.datasets.batching import check_audio, check_duration, check_length, pad
+from lhotse_ext.datasets.batching import IGNORED, check_duration, check_length, pad
 from lhotse_ext.datasets.codes import DEFAULT_FIELD, LayoutChoice
+from lhotse_ext.datasets.hearing import Hearing, Row
 from lhotse_ext.datasets.token_dataset import TokenDataset
 from lhotse_ext.errors import ConfigError, DataError
-from lhotse_ext.faults.fields import check_usable, load_usable
+from lhotse_ext.faults.fields import load_usable
 from lhotse_ext.faults.transcripts import optional_transcript
+from lhotse_ext.text.tokens import AnswerLogitsProcessor
 
 _ANSWER_MARKERS = 2  # Start and end of AI.
+_QUESTION_MARKERS = 2  # Start and end of human.
 
 
 class _Pair(NamedTuple):
@@ -50,6 +51,9 @@ class SpeechToSpeechDataset(TokenDataset):
     :param field: the answers' field of codes. The last two keys above are named after it.
     :param packed: join the answers into one row, as :class:`OrpheusDataset` does. The other keys keep a row for each
         pair, in the same order.
+    :param stack: give what a :class:`SpeechLanguageModel` takes instead, with the keys of :class:`SpeechChatDataset`.
+        A row is then start of human, a place for every ``stack`` frames of the question, end of human, and the answer,
+        which alone is labelled.
     """
 
     def __init__(
@@ -66,13 +70,13 @@ class SpeechToSpeechDataset(TokenDataset):
         max_length: int | None = None,
         field: str = DEFAULT_FIELD,
         packed: bool = False,
+        stack: int | None = None,
     ) -> None:
         if np.shape(ratio) != (2,) or not all(isinstance(each, int) and each > 0 for each in ratio):
             raise ConfigError(f"ratio must be two positive whole numbers, text tokens and frames, not {ratio!r}.")
-        if whisper is not None and not hasattr(whisper, "encode_batch"):
-            raise ConfigError(f"whisper must be a WhisperExtractor, not {whisper!r:.80}.")
+        self.hearing = Hearing(whisper, 1 if stack is None else stack)
         super().__init__(tokenizer, layout, field, packed)
-        self.whisper = whisper
+        self.stack = stack
         self.whisper_width = whisper_width
         self.ratio = ratio
         self.use_alignments = use_alignments
@@ -80,9 +84,16 @@ class SpeechToSpeechDataset(TokenDataset):
         self.max_question_duration = max_question_duration
         self.max_length = max_length
 
-    def separate(self, ids: Any) -> tuple[list[int], np.ndarray]:
-        """The text ids and the ``(frames, slots)`` codes in a row of ``input_ids``, or in a model's output."""
-        return self.layout.ids_to_text(ids), self.layout.ids_to_codes(ids)
+    @property
+    def whisper(self) -> Any:
+        return self.hearing.whisper
+
+    def separate(self, ids: Any, *, drop_unfinished: bool = False) -> tuple[list[int], np.ndarray]:
+        """The text ids and the ``(frames, slots)`` codes in a row of ``input_ids``, or in a model's output.
+
+        :param drop_unfinished: leave out an incomplete last frame, as a model leaves when it reaches its token limit.
+        """
+        return self.layout.ids_to_text(ids), self.layout.ids_to_codes(ids, drop_unfinished=drop_unfinished)
 
     def with_text_tokens(self, answer: Cut) -> Cut:
         """A copy of ``answer`` that stores its tokens, so that training and export need no tokenizer.
@@ -93,16 +104,39 @@ class SpeechToSpeechDataset(TokenDataset):
             raise ConfigError("Storing text tokens needs a tokenizer. Pass one to SpeechToSpeechDataset.")
         return interleaving.with_text_tokens(answer, self.tokenizer)
 
-    def with_num_tokens(self, answer: Cut) -> Cut:
+    def with_num_tokens(self, answer: Cut, question: Cut | None = None) -> Cut:
         """A copy of ``answer`` whose ``num_tokens`` is its row's length, for a sampler's ``max_target_tokens``.
 
-        Use it as ``answers.map(dataset.with_num_tokens)``. An answer that cannot be used counts 0.
+        Use it as ``answers.map(dataset.with_num_tokens)``. With ``stack`` a row also holds the ``question``, so pass
+        that too. An answer that cannot be used counts 0.
         """
-        try:
-            length = self._length(answer, self.remove_repeated_frames)
-        except DataError:  # It stays in the CutSet, so that ``problems`` names it.
-            length = 0
-        return fastcopy(answer, custom={**(answer.custom or {}), "num_tokens": length})
+        if self.stack and question is None:
+            raise ConfigError("With stack, a row holds the question too. Call with_num_tokens(answer, question).")
+        asked = self._count_asked(question)
+        return self._with_num_tokens(answer, lambda cut: asked + self._length(cut, self.remove_repeated_frames))
+
+    def generation_inputs(self, questions: Iterable[Cut]) -> dict[str, Any]:
+        """The arguments with which :meth:`SpeechLanguageModel.generate` answers each question. It needs ``stack``.
+
+        They allow only text, whole frames and the end. Add ``max_new_tokens``, and read each row of the result with
+        :meth:`separate`.
+
+        :raises DataError: a question cannot be heard.
+        """
+        if not self.stack:
+            raise ConfigError("Generating needs the model's stack. Pass it to SpeechToSpeechDataset.")
+        questions, layout = list(questions), self.layout
+        inputs = self.hearing.prompts([self._row([layout.start_of_ai])] * len(questions), questions, layout.pad)
+        rules = {"logits_processor": [AnswerLogitsProcessor(layout)], "repetition_penalty": 1.0}
+        return inputs | rules | {"eos_token_id": layout.end_of_ai, "pad_token_id": layout.pad}
+
+    def _count_asked(self, question: Cut) -> int:
+        """How much of a row the question takes."""
+        return self.hearing.count_places(question) + _QUESTION_MARKERS if self.stack else 0
+
+    def _row(self, answer: list[int]) -> Row:
+        ids = [self.layout.start_of_human, self.layout.end_of_human, *answer]
+        return Row(ids, [IGNORED] * (_QUESTION_MARKERS + 1) + answer[1:], before_audio=1)
 
     def _examples(self, cuts: Any) -> Iterator[tuple[str, tuple[Any, ...]]]:
         for cut_id, pair in super()._examples(cuts):
@@ -114,18 +148,17 @@ class SpeechToSpeechDataset(TokenDataset):
             yield cut_id, pair
 
     def _check(self, question: Cut, answer: Cut) -> None:
-        if self.whisper is None:
-            self._check_embeddings(question)
-        else:
-            check_audio(question)
+        self.hearing.check(question, self.models, self.whisper_width)
         optional_transcript(question)
         check_duration(question.duration, self.max_question_duration)
-        longest = self._length(answer, remove_repeated_frames=False)
+        asked = self._count_asked(question)
+        longest = asked + self._length(answer, remove_repeated_frames=False)
         if self.use_alignments:
             interleaving.check_word_times(answer)
         # Counting repeated frames means reading the codes, so it is done only where it could change the answer.
         if self.max_length is not None and longest > self.max_length:
-            check_length(self._length(answer, self.remove_repeated_frames), self.max_length, "answer")
+            length = asked + self._length(answer, self.remove_repeated_frames)
+            check_length(length, self.max_length, "pair" if self.stack else "answer")
 
     def _length(self, answer: Cut, remove_repeated_frames: bool) -> int:
         self._check_codes(answer)
@@ -133,15 +166,6 @@ class SpeechToSpeechDataset(TokenDataset):
         tokens = self._text_tokens(answer).ids
         self.layout.check_text(tokens)
         return len(tokens) + self._count_audio_ids(answer, remove_repeated_frames) + _ANSWER_MARKERS
-
-    def _check_embeddings(self, question: Cut) -> None:
-        check_usable(question, "whisper")
-        width = question.whisper.shape[-1]
-        if self.whisper_width not in (None, width):
-            raise DataError(
-                f"The question's embeddings have width {width}, not {self.whisper_width}. Extract all with one model."
-            )
-        self.models.check(question, "whisper")
 
     def _words(self, answer: Cut) -> list[interleaving.Word]:
         return interleaving.aligned_words(answer, self.field) if self.use_alignments else []
@@ -164,19 +188,16 @@ class SpeechToSpeechDataset(TokenDataset):
             ids = interleaving.by_words(by_word, words, frames)
         else:
             ids = interleaving.by_ratio(tokens, frames, self.ratio)
-        self._warn_if_miscounted(answer, len(ids) + _ANSWER_MARKERS)
-        if self.whisper is None:
-            heard = load_usable(question, "whisper")
-        else:
-            heard = read_cut(question, [self.whisper.sampling_rate])[self.whisper.sampling_rate]
+        self._warn_if_miscounted(answer, self._count_asked(question) + len(ids) + _ANSWER_MARKERS)
+        heard = self.hearing.load(question)
         return _Pair(heard, tokens, codes, [self.layout.start_of_ai, *ids, self.layout.end_of_ai])
 
     def _collate(self, items: list[_Pair]) -> dict[str, Any]:
         questions, tokens, codes, ids = zip(*items, strict=True)
-        if self.whisper is not None:  # In the stored precision, so that both ways give the same batch.
-            questions = self.whisper.encode_batch(questions, self.whisper.sampling_rate, stored=True)
+        if self.stack:
+            return self.hearing.batch(list(map(self._row, ids)), questions, self.layout.pad, self.packed)
         batch = self._model_inputs(ids, ids)
-        batch["whisper_features"], batch["whisper_lens"] = pad(questions, 0)
+        batch["whisper_features"], batch["whisper_lens"] = pad(self.hearing.embed(questions), 0)
         batch["text_tokens"], batch["text_lens"] = pad(tokens)
         batch[f"{self.field}_codes"], batch[f"{self.field}_lens"] = pad(codes)
         return batch

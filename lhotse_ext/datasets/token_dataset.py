@@ -1,12 +1,14 @@
 """What the datasets for language models share: one layout of ids for text and codes, and padded or packed rows."""
 
+import copy
 import logging
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
 import torch
-from lhotse.cut import Cut
+from lhotse.cut import Cut, MixedCut
+from lhotse.utils import fastcopy
 
 from lhotse_ext.datasets.batching import IGNORED, CutDataset, length_mask, pad
 from lhotse_ext.datasets.codes import (
@@ -30,7 +32,33 @@ _LLAMA_3_MARKERS = {"<|begin_of_text|>": ORPHEUS.begin_of_text, "<|eot_id|>": OR
 _log = logging.getLogger(__name__)
 
 
-class TokenDataset(CutDataset):
+class SequenceDataset(CutDataset):
+    """A dataset whose rows are ids, and whose cuts can tell a sampler how many."""
+
+    _warned_of_num_tokens = False
+
+    def _with_num_tokens(self, cut: Cut, length_of: Callable[[Cut], int]) -> Cut:
+        try:
+            length = length_of(cut)
+        except DataError:  # It stays in the CutSet, so that ``problems`` names it.
+            length = 0
+        if isinstance(cut, MixedCut):  # Lhotse keeps a mix's values on one of its tracks.
+            cut = copy.deepcopy(cut)
+            cut.num_tokens = length
+            return cut
+        return fastcopy(cut, custom={**(cut.custom or {}), "num_tokens": length})
+
+    def _warn_if_miscounted(self, cut: Cut, length: int) -> None:
+        stored = getattr(cut, "num_tokens", None)
+        if stored not in (None, length) and not self._warned_of_num_tokens:
+            self._warned_of_num_tokens = True
+            _log.warning(
+                f"Cut {cut.id!r} has num_tokens {stored}, but its sequence has {length} ids, so a sampler's max_tokens "
+                "counts wrongly. Run prepare.py, or with_num_tokens, again with the present tokenizer and options."
+            )
+
+
+class TokenDataset(SequenceDataset):
     """A dataset whose rows are the ids of text and of a codec's codes.
 
     The layout is fixed once, by the first cut with codes or by the first look at :attr:`layout`. A cut whose codes
@@ -51,7 +79,6 @@ class TokenDataset(CutDataset):
         self._layout_name = None if isinstance(layout, TokenLayout) else layout
         self._layout = layout if isinstance(layout, TokenLayout) else None
         self._warned_of_tokenizer = False
-        self._warned_of_num_tokens = False
         if self._layout is None and field in USUAL_CODECS:
             self._choose_layout(USUAL_CODECS[field])  # This warns of a wrong tokenizer before any work.
 
@@ -129,15 +156,6 @@ class TokenDataset(CutDataset):
             return without_repeats(load_field(cut, self.field))[0].size
         return count_frames(cut, self.field) * self.layout.slots
 
-    def _warn_if_miscounted(self, cut: Cut, length: int) -> None:
-        stored = cut.custom.get("num_tokens")
-        if stored not in (None, length) and not self._warned_of_num_tokens:
-            self._warned_of_num_tokens = True
-            _log.warning(
-                f"Cut {cut.id!r} has num_tokens {stored}, but its sequence has {length} ids, so a sampler's max_tokens "
-                "counts wrongly. Run prepare.py, or with_num_tokens, again with the present tokenizer and options."
-            )
-
     def _model_inputs(self, input_ids: Sequence[Sequence[int]], labels: Sequence[Sequence[int]]) -> dict[str, Any]:
         if self.packed:
             return pack_sequences(input_ids, labels)
@@ -184,6 +202,8 @@ def prepare_for_packing(model: Any) -> None:
     from lhotse_ext.models.packed_attention import prepare
 
     sequences = [[4, 5, 6, 7], [1, 2, 3], [8, 9]]
+    if hasattr(model, "projector") and hasattr(model, "language_model"):  # A projector mixes no places.
+        model = model.language_model
     prepare(model, pack_sequences(sequences, sequences))
 
 

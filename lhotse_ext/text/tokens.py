@@ -207,3 +207,18 @@ class SpeechLogitsProcessor:
     def _slot(self, slot: int) -> slice:
         first = self._layout.audio_start + slot * self._layout.codebook_size
         return slice(first, first + self._layout.codebook_size)
+
+
+class AnswerLogitsProcessor(SpeechLogitsProcessor):
+    """The same for an answer of interleaved text and audio: between frames come text, another frame or the end."""
+
+    def __init__(self, layout: TokenLayout) -> None:
+        super().__init__(layout)
+        self._successors = {layout.end_of_ai: layout.pad, layout.pad: layout.pad}
+
+    def _choices_after(self, last: int) -> list[slice]:
+        layout = self._layout
+        next_slot = (last - layout.audio_start) // layout.codebook_size + 1
+        if 0 < next_slot < layout.slots:
+            return [self._slot(next_slot)]
+        return [slice(layout.text_size), self._slot(0), slice(layout.end_of_ai, layout.end_of_ai + 1)]

@@ -37,12 +37,14 @@ from lhotse_ext.training.finetuning import FinetuningConfig, extend_vocabulary, 
 from lhotse_ext.training.loop import train
 from lhotse_ext.training.models import SmallTransformer, TokenModel
 from lhotse_ext.training.screening import checked_loaders
+from lhotse_ext.training.speech_model import SpeechLanguageModel
 from lhotse_ext.training.tuning import tuning
 
 __all__ = [
     "FinetuningConfig",
     "GenerationConfig",
     "SmallTransformer",
+    "SpeechLanguageModel",
     "TokenModel",
     "TrainingConfig",
     "all_cuts",
