@@ -11,6 +11,8 @@ from lhotse_ext.audio.commands import allow_commands
 from lhotse_ext.corpora import Corpus, CorpusOptions, prepare
 from lhotse_ext.datasets.asr import LfrAsrDataset, low_frame_rate, supervision_segments
 from lhotse_ext.datasets.chat import SpeechChatDataset
+from lhotse_ext.datasets.codec_frames import CodecFramesDataset
+from lhotse_ext.datasets.input_strategy import StoredField
 from lhotse_ext.datasets.orpheus import OrpheusDataset
 from lhotse_ext.datasets.speech_to_speech import SpeechToSpeechDataset
 from lhotse_ext.datasets.token_dataset import prepare_for_packing
@@ -51,6 +53,7 @@ from lhotse_ext.transcription import error_rates
 
 __all__ = [
     "CharacterVocabulary",
+    "CodecFramesDataset",
     "ConfigError",
     "Corpus",
     "CorpusOptions",
@@ -78,6 +81,7 @@ __all__ = [
     "SpeechLogitsProcessor",
     "SpeechToSpeechDataset",
     "Split",
+    "StoredField",
     "TokenLayout",
     "VoiceCloningDataset",
     "WhisperExtractor",

@@ -105,15 +105,24 @@ class OrpheusDataset(TokenDataset):
         return [*self._human_turn(check_text(text).strip(), speaker), *self._answer_start()]
 
     def generation_inputs(
-        self, texts: str | Sequence[str], speaker: str | None = None, device: str | torch.device = "cpu"
+        self,
+        texts: str | Sequence[str],
+        speaker: str | Sequence[str | None] | None = None,
+        device: str | torch.device = "cpu",
     ) -> dict[str, Any]:
         """The arguments with which transformers' ``model.generate`` says each of ``texts``.
 
         They are the prompts, padded on the left, their mask, a :class:`SpeechLogitsProcessor`, and the ids that end
         and pad a row. Add ``max_new_tokens``, and read each row of the result with
         ``dataset.layout.ids_to_codes(row, drop_unfinished=True)``.
+
+        :param speaker: one for all texts, or one for each.
         """
-        prompts = [self.prompt(text, speaker) for text in ([texts] if isinstance(texts, str) else texts)]
+        texts = [texts] if isinstance(texts, str) else texts
+        speakers = [speaker] * len(texts) if isinstance(speaker, str | None) else speaker
+        if len(speakers) != len(texts):
+            raise ConfigError(f"There are {len(texts)} texts and {len(speakers)} speakers. Pass one, or one for each.")
+        prompts = list(map(self.prompt, texts, speakers))
         if not prompts:
             raise ConfigError("There are no texts to say. Pass at least one.")
         longest, layout = max(map(len, prompts)), self.layout

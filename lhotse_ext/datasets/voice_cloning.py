@@ -85,7 +85,7 @@ class VoiceCloningDataset(CutDataset):
         self._text_ending = [end] if self.turbo and end is not None else []
         self._codec, self._prompt_duration, self._seed = codec, prompt_duration, seed
         self._max_text_tokens, self._max_speech_tokens = max_text_tokens, max_speech_tokens
-        self._others = None if prompt_cuts is None else _SpeakerClips(prompt_cuts, self._check_lender, one_speaker)
+        self._others = None if prompt_cuts is None else SpeakerClips(prompt_cuts, self._check_lender, one_speaker)
 
     @property
     def text_vocab_size(self) -> int:
@@ -174,7 +174,7 @@ class VoiceCloningDataset(CutDataset):
         return load_usable(cut, self._codec)[:frames]
 
 
-class _SpeakerClips:
+class SpeakerClips:
     """Cuts by corpus and speaker, to take a voice from.
 
     :param check: raises :class:`DataError` for a cut that cannot lend its voice.
@@ -216,7 +216,7 @@ class _SpeakerClips:
                 return other
         raise DataError(
             f"There is no other usable clip of {' and '.join(sorted(speakers)) or 'its speaker'} to take a prompt "
-            "from. Add one, remove the cut, or take prompts from the clips themselves."
+            "from. Add one, remove the cut, or take no prompts from other clips."
             f"{self._refusals.get(speakers, '')}"
         )
 

@@ -1,12 +1,9 @@
-"""The training loop of every recipe: the run, one step over all ranks, and the checkpoints."""
+"""The training loop of every recipe: the run, and one step over all ranks."""
 
-import json
 import logging
-import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from itertools import islice
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,11 +11,9 @@ import torch
 from torch.nn.parallel import DistributedDataParallel
 
 from lhotse_ext.datasets.batching import Batch, CutDataset
-from lhotse_ext.datasets.pt_lists import find_damage
-from lhotse_ext.errors import ConfigError, DataError, Rejection
-from lhotse_ext.files import cannot_write, refuse_to_replace, remove_leftovers, replacing
+from lhotse_ext.errors import DataError, Rejection
 from lhotse_ext.models.devices import in_precision
-from lhotse_ext.models.sources import read_torch_file
+from lhotse_ext.training.checkpoints import BestWeights, RunFolder, Score
 from lhotse_ext.training.config import TrainingConfig
 from lhotse_ext.training.ranks import Ranks, join_ranks
 from lhotse_ext.training.screening import LostCuts, Sampler, open_loaders
@@ -26,8 +21,8 @@ from lhotse_samplers import ResumableDataLoader
 
 #: From a model and a batch: the loss summed over the batch, and the number of things summed, such as tokens.
 Loss = Callable[[Any, dict[str, Any]], tuple[torch.Tensor, torch.Tensor | int]]
-#: Of ``checkpoint.pt``.
-FORMAT = 1
+#: From a model and a batch: the word errors, and the number of words.
+WordErrors = Callable[[Any, dict[str, Any]], tuple[int, int]]
 
 _log = logging.getLogger(__name__)
 
@@ -46,6 +41,7 @@ def train(
     config: TrainingConfig,
     *,
     validation: tuple[CutDataset, Sampler] | None = None,
+    word_errors: WordErrors | None = None,
 ) -> list[dict[str, Any]]:
     """Train ``model`` in place, alone or on several ranks, going on from the checkpoint in ``config.output_dir``.
 
@@ -55,8 +51,11 @@ def train(
     :param loss: ``loss(model, batch)`` gives the batch's summed loss and the number of terms in that sum. The
         batch's tensors are on the model's device.
     :param validation: a dataset and a sampler whose mean loss is measured at each checkpoint.
+    :param word_errors: ``word_errors(model, batch)`` gives the word errors that the model makes in a batch of
+        ``validation``, and the number of its words. The checkpoint with the lowest rate, and among equals the lowest
+        loss, is then kept as ``best.pt``, also across resumes, and ``model`` ends with those weights.
     :return: what this call added to ``log.jsonl``: for each step its ``step``, ``epoch``, ``loss``, ``cuts``
-        and ``dropped``, all over all ranks, and at checkpoints ``validation_loss``.
+        and ``dropped``, all over all ranks, and at checkpoints ``validation_loss`` and ``validation_wer``.
     :raises DataError: cuts are unusable, the loss is not finite, or the checkpoint is of other data.
     :raises ConfigError: the checkpoint is damaged or of another model.
     """
@@ -67,6 +66,7 @@ def train(
         say = _log.info if ranks.rank == 0 else _log.debug
         sampler.set_epoch(0)
         step, dropped = folder.restore(keep_weights=config.keep_weights)
+        best = BestWeights(config, model, writes=ranks.rank == 0) if word_errors and validation else None
         if step:
             say(f"Resuming from {folder.checkpoint} after step {step}.")
 
@@ -85,9 +85,12 @@ def train(
                 lost.begin_epoch()
             # If storage has just gone offline, the steps that it empties must not be saved as done.
             saving = is_last or (step % config.checkpoint_every == 0 and totals.cuts > 0)
-            validated = stepper.validate(dev_loader) if saving and dev_loader is not None else None
+            validated = stepper.validate(dev_loader, word_errors) if saving and dev_loader is not None else None
             if validated is not None:
                 record["validation_loss"] = validated.mean_loss
+                if best and validated.cuts:
+                    record["validation_wer"] = wer = validated.word_errors / max(validated.words, 1)
+                    best.offer(Score(wer, validated.mean_loss or 0.0, validated.words, step))
             folder.log(record)
             if saving:
                 folder.save(step, dropped)
@@ -99,6 +102,8 @@ def train(
         _check_learning(records, step)
         ranks.gather(None)  # No rank returns before the checkpoint is there.
         say(f"Done after step {step}, with {dropped} cut(s) dropped from batches. See {folder.checkpoint}.")
+        if best and (score := best.restore()):
+            say(f"The best model is that of step {score.step}, with a validation word error rate of {score.wer:.2%}.")
         return records
 
 
@@ -144,6 +149,8 @@ class Totals(NamedTuple):
     terms: float
     cuts: int
     dropped: list[Rejection]
+    word_errors: int = 0
+    words: int = 0
 
     @property
     def mean_loss(self) -> float | None:
@@ -201,18 +208,26 @@ class Stepper:
         return totals
 
     @torch.no_grad()
-    def validate(self, loader: ResumableDataLoader) -> Totals:
+    def validate(self, loader: ResumableDataLoader, word_errors: WordErrors | None) -> Totals:
         self._objective.eval()
         loader.set_epoch(0)
-        return self._add_up([self._run(self._objective, batch)[1] for batch in _each_cut_once(loader)])
+        results = []
+        for batch in _each_cut_once(loader):
+            _, result = self._run(self._objective, batch)
+            if word_errors and batch:
+                with in_precision(self._ranks.device, self._config.precision):
+                    errors, words = word_errors(self._objective.model, to_device(batch, self._ranks.device))
+                result = result._replace(word_errors=int(errors), words=int(words))
+            results.append(result)
+        return self._add_up(results)
 
     def _add_up(self, results: list[Totals]) -> Totals:
-        own = [(each.loss, each.terms, each.cuts, len(each.dropped)) for each in results]
-        sums = torch.tensor(own, dtype=torch.float64, device=self._ranks.device).reshape(-1, 4).sum(0)
+        own = [(each.loss, each.terms, each.cuts, len(each.dropped), each.word_errors, each.words) for each in results]
+        sums = torch.tensor(own, dtype=torch.float64, device=self._ranks.device).reshape(-1, 6).sum(0)
         self._ranks.add_up(sums)
-        loss, terms, cuts, dropped = sums.tolist()
+        loss, terms, cuts, dropped, word_errors, words = sums.tolist()
         shares = self._ranks.gather([cut for each in results for cut in each.dropped]) if dropped else []
-        return Totals(loss, terms, int(cuts), [cut for share in shares for cut in share])
+        return Totals(loss, terms, int(cuts), [cut for share in shares for cut in share], int(word_errors), int(words))
 
     def _update(self, totals: Totals, batches: Sequence[Batch], step: int) -> None:
         for weight in self._weights:
@@ -232,7 +247,7 @@ class Stepper:
     def _run(self, objective: torch.nn.Module, batch: Batch) -> tuple[torch.Tensor, Totals]:
         """The batch's summed loss, and its share of the :class:`Totals`."""
         with in_precision(self._ranks.device, self._config.precision):
-            loss, terms = objective(_to_device(batch, self._ranks.device))
+            loss, terms = objective(to_device(batch, self._ranks.device))
         dropped = [Rejection(*each) for each in batch.dropped.items()]
         return loss, Totals(loss.item(), float(terms), len(batch.cut_ids), dropped)
 
@@ -240,93 +255,8 @@ class Stepper:
         return nullcontext() if exchange or self._parallel is None else self._parallel.no_sync()
 
 
-def _to_device(value: Any, device: torch.device) -> Any:
+def to_device(value: Any, device: torch.device) -> Any:
+    """A batch with its tensors on ``device``."""
     if isinstance(value, Mapping):
-        return {key: _to_device(each, device) for key, each in value.items()}
+        return {key: to_device(each, device) for key, each in value.items()}
     return value.to(device, non_blocking=True) if isinstance(value, torch.Tensor) else value
-
-
-class RunFolder:
-    """Keeps everything that decides the next step in ``checkpoint.pt``, and each step's figures in ``log.jsonl``.
-
-    :param writes: whether this rank is the one that writes.
-    """
-
-    def __init__(
-        self,
-        config: TrainingConfig,
-        model: torch.nn.Module,
-        optimizer: torch.optim.Optimizer,
-        loader: ResumableDataLoader,
-        writes: bool,
-    ) -> None:
-        self.checkpoint, self._log = config.output_dir / "checkpoint.pt", config.output_dir / "log.jsonl"
-        refuse_to_replace([self._log], _is_our_log, config.overwrite)
-        self._model, self._optimizer, self._loader, self._writes = model, optimizer, loader, writes
-
-    def restore(self, *, keep_weights: bool) -> tuple[int, int]:
-        """Load the checkpoint, if there is one.
-
-        :param keep_weights: keep a mixture's present weights, and not the saved ones.
-        :return: the steps taken and the cuts dropped so far.
-        """
-        steps, dropped = self._load(keep_weights) if self.checkpoint.exists() else (0, 0)
-        if self._writes:
-            remove_leftovers(self.checkpoint.parent)
-            if self._log.exists():  # The steps after the checkpoint will be taken, and logged, again.
-                with self._log.open("rb+") as log:
-                    log.truncate(sum(map(len, islice(log, steps))))
-        return steps, dropped
-
-    def log(self, record: dict[str, Any]) -> None:
-        if self._writes:
-            with self._log.open("a") as log:
-                print(json.dumps(record), file=log)
-
-    def save(self, steps: int, dropped: int) -> None:
-        if not self._writes:
-            return
-        state = {
-            "format": FORMAT,
-            "step": steps,
-            "dropped": dropped,
-            "model": self._model.state_dict(),
-            "optimizer": self._optimizer.state_dict(),
-            "sampler": self._loader.state_dict(),
-        }
-        try:
-            with replacing(self.checkpoint) as scratch:
-                torch.save(state, scratch)
-        except (OSError, RuntimeError) as error:  # The second is how torch reports a full disk.
-            raise cannot_write(self.checkpoint, error, "An earlier checkpoint is intact.") from error
-
-    def _load(self, keep_weights: bool) -> tuple[int, int]:
-        remedy = "Choose another output_dir, or remove the file to start afresh."
-        if damage := find_damage(self.checkpoint):
-            raise ConfigError(f"{self.checkpoint} is damaged ({damage}). Restore it from a copy if you can. {remedy}")
-        state = read_torch_file(self.checkpoint)
-        if state.get("format") != FORMAT:
-            raise ConfigError(
-                f"{self.checkpoint} has format {state.get('format')!r}, and this release reads {FORMAT}. {remedy}"
-            )
-        try:
-            # The limits are the caller's, so that a run that ran out of memory can go on with smaller batches.
-            self._loader.load_state_dict(state["sampler"], keep_limits=True, keep_weights=keep_weights)
-        except ValueError as error:
-            raise DataError(f"Cannot resume from {self.checkpoint}. {error} {remedy}") from error
-        settings = [{**group} for group in self._optimizer.param_groups]
-        try:
-            self._model.load_state_dict(state["model"])
-            self._optimizer.load_state_dict(state["optimizer"])
-        except (RuntimeError, ValueError) as error:
-            cause = " ".join(str(error).split())[:300]
-            raise ConfigError(f"{self.checkpoint} is of another model ({cause}). {remedy}") from error
-        for group, current in zip(self._optimizer.param_groups, settings, strict=True):
-            group.update(current)
-        return state["step"], state["dropped"]
-
-
-def _is_our_log(path: Path) -> bool:
-    with path.open("rb") as log:
-        first = log.readline(1000)
-    return not first or re.match(rb'{"step": \d+, "epoch": \d+, "loss": [^,]+, "cuts": ', first) is not None

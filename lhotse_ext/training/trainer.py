@@ -8,12 +8,9 @@ import torch
 from transformers import PreTrainedModel
 
 from lhotse_ext.errors import ConfigError
-from lhotse_ext.models.sources import read_torch_file
+from lhotse_ext.training.checkpoints import read_weights, write_weights
 from lhotse_ext.training.tuning import trained_state
 from lhotse_samplers.trainers.huggingface import ResumableTrainer
-
-#: Of ``trained.pt``.
-FORMAT = 1
 
 _TRAINED_FILE = "trained.pt"
 
@@ -33,8 +30,8 @@ class FinetuningTrainer(ResumableTrainer):
         if self._is_saved_whole():
             super()._save(output_dir, state_dict)
         elif self.args.should_save:
-            state = {"format": FORMAT, "frozen": _frozen_checksum(self.model), "model": trained_state(self.model)}
-            torch.save(state, Path(output_dir, _TRAINED_FILE))
+            state = {"frozen": _frozen_checksum(self.model), "model": trained_state(self.model)}
+            write_weights(Path(output_dir, _TRAINED_FILE), state)
 
     def _load_from_checkpoint(self, resume_from_checkpoint: str, model: Any = None) -> None:
         path = Path(resume_from_checkpoint, _TRAINED_FILE)
@@ -45,14 +42,10 @@ class FinetuningTrainer(ResumableTrainer):
         if self._is_saved_whole() == path.exists():
             raise refusal
         if path.exists():
-            saved = read_torch_file(path)
-            if saved.get("format") != FORMAT:
-                raise ConfigError(f"{path} has format {saved.get('format')!r}, and this release reads {FORMAT}.")
-            shapes = [
-                {name: each.shape for name, each in state.items()}
-                for state in (saved["model"], trained_state(self.model))
-            ]
-            if shapes[0] != shapes[1] or saved["frozen"] != _frozen_checksum(self.model):
+            saved = read_weights(path)
+            if _shapes(saved["model"]) != _shapes(trained_state(self.model)) or saved["frozen"] != _frozen_checksum(
+                self.model
+            ):
                 raise refusal
             self.model.load_state_dict(saved["model"], strict=False)
         else:
@@ -60,6 +53,10 @@ class FinetuningTrainer(ResumableTrainer):
                 super()._load_from_checkpoint(resume_from_checkpoint, model)
             except RuntimeError as error:  # The shapes differ.
                 raise refusal from error
+
+
+def _shapes(state: dict[str, torch.Tensor]) -> dict[str, torch.Size]:
+    return {name: each.shape for name, each in state.items()}
 
 
 def _frozen_checksum(model: torch.nn.Module) -> int:

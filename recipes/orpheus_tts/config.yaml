@@ -37,7 +37,9 @@ finetune:
 
 generate:
   model: exp/orpheus_finetuned/model
-  output: speech.wav
+  texts: null  # In place of text: a .txt file with one on each line, or a manifest of cuts.
+  output: null  # A .wav file, or a folder, which `lhotse-ext score` reads. null: speech.wav, or for texts, speech.
+  batch_size: 8
   speaker: null  # Needed if the model was trained with speaker_prefix.
   max_duration: 30  # Seconds.
   temperature: 0.6  # 0 always takes the likeliest id.

@@ -1,40 +1,74 @@
-"""From a text to a WAV file, with a model that finetune.py has saved."""
+"""From texts to speech, with a model that finetune.py has saved."""
 
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from lhotse_ext import ConfigError, OrpheusDataset, Provenance, TokenLayout, decoder_for, write_wav
-from lhotse_ext.training import script
+from lhotse_ext import (
+    ConfigError,
+    DataError,
+    OrpheusDataset,
+    Provenance,
+    Speech,
+    TokenLayout,
+    decoder_for,
+    write_speech,
+)
+from lhotse_ext.corpora.lines import read_lines
+from lhotse_ext.faults.transcripts import transcript
+from lhotse_ext.training import GenerationConfig, read_cuts, script
 
 
 @dataclass(kw_only=True)
-class Config:
-    text: str
-    model: Path
-    output: Path
+class Config(GenerationConfig):
+    text: str | None = None
+    texts: Path | None = None
+    output: Path | None
     speaker: str | None
     max_duration: float
-    temperature: float
-    top_p: float
-    seed: int = 0
-    device: str = "auto"
     codec_model: str | None = None
-    overwrite: bool = False
 
     def __post_init__(self) -> None:
-        if self.max_duration <= 0 or self.temperature < 0 or not 0 < self.top_p <= 1:
-            raise ConfigError("max_duration must be above 0, temperature at least 0, and top_p above 0 and at most 1.")
-        if self.output.suffix.lower() != ".wav" or not self.output.parent.is_dir():
-            raise ConfigError(f"output must be a .wav file in a folder that exists, not {self.output}.")
+        super().__post_init__()
+        if (self.text is None) == (self.texts is None):
+            raise ConfigError("Give either text, or as texts a .txt file with one on each line or a manifest of cuts.")
+        if self.texts and not self.texts.is_file():
+            raise ConfigError(f"There is no file {self.texts}. Set texts to a .txt file or a manifest of cuts.")
+        if self.max_duration <= 0:
+            raise ConfigError(f"max_duration must be above 0, not {self.max_duration:g}.")
+
+
+class Request(NamedTuple):
+    id: str
+    text: str
+    speaker: str | None
+    language: str | None = None
+
+
+def read_requests(config: Config, speaker_prefix: bool) -> Iterator[Request]:
+    if config.texts is None:
+        yield Request("speech", config.text, config.speaker)
+    elif config.texts.suffix.lower() == ".txt":
+        for number, line in enumerate(read_lines(config.texts), start=1):
+            if line.strip():
+                yield Request(f"line-{number:05d}", line.strip(), config.speaker)
+    else:
+        for cut in read_cuts(config.texts):
+            try:
+                text, first = transcript(cut), cut.supervisions[0]
+            except DataError as error:
+                raise DataError(f"{config.texts}, cut {cut.id!r}: {error}") from error
+            yield Request(cut.id, text, config.speaker or (first.speaker if speaker_prefix else None), first.language)
 
 
 @script(Config, shared=False)
 def main(config: Config) -> None:
-    """Say a text, as in: generate.py text="Hello there." output=hello.wav"""
+    """Say one text, as in text="Hello there." output=hello.wav, or many, as in texts=lines.txt output=speech."""
     if not (config.model / "config.json").is_file():
         raise ConfigError(f"There is no model in {config.model}. Run finetune.py, or set model to its output.")
     model = AutoModelForCausalLM.from_pretrained(config.model)
@@ -44,22 +78,27 @@ def main(config: Config) -> None:
     layout, tokenizer = TokenLayout(**speech["layout"]), AutoTokenizer.from_pretrained(config.model)
     dataset = OrpheusDataset(tokenizer, layout=layout, speaker_prefix=speech["speaker_prefix"])
     codec = decoder_for(Provenance(speech["codec"]), config.codec_model, config.device)
-
-    torch.manual_seed(config.seed)
-    inputs = dataset.generation_inputs(config.text, config.speaker, codec.device)
-    sampling = {"temperature": config.temperature, "top_p": config.top_p} if config.temperature else {}
+    model.to(codec.device)
     most_ids = math.ceil(config.max_duration / codec.frame_shift) * layout.slots + 1
-    (ids,) = model.to(codec.device).generate(
-        **inputs, **sampling, do_sample=bool(sampling), max_new_tokens=most_ids, use_cache=True
-    )
-    if ids[-1] != layout.end_of_speech:
-        print(
-            f"The model had not finished after max_duration={config.max_duration:g} seconds, so the audio breaks off."
-        )
+    # A batch runs until its longest clip ends, so texts of like length go together.
+    requests = sorted(read_requests(config, dataset.speaker_prefix), key=lambda each: -len(each.text))
 
-    audio = codec.decode(layout.ids_to_codes(ids, drop_unfinished=True))
-    write_wav(config.output, audio, codec.sampling_rate, overwrite=config.overwrite)
-    print(f"Wrote {len(audio) / codec.sampling_rate:.1f} seconds to {config.output}.")
+    def clips() -> Iterator[Speech]:
+        torch.manual_seed(config.seed)
+        for start in range(0, len(requests), config.batch_size):
+            batch = requests[start : start + config.batch_size]
+            _, texts, speakers, _ = zip(*batch, strict=True)
+            inputs = dataset.generation_inputs(texts, speakers, codec.device)
+            rows = model.generate(**inputs, **config.sampling(), max_new_tokens=most_ids, use_cache=True)
+            for request, ids in zip(batch, rows, strict=True):
+                if layout.end_of_speech not in ids:
+                    print(f"{request.id} breaks off, unfinished after max_duration={config.max_duration:g} seconds.")
+                audio = codec.decode(layout.ids_to_codes(ids, drop_unfinished=True))
+                details = {"speaker": request.speaker, "language": request.language}
+                yield Speech(request.id, audio, codec.sampling_rate, request.text, details)
+
+    output = config.output or Path("speech" if config.texts else "speech.wav")
+    print(f"Wrote {write_speech(output, clips(), overwrite=config.overwrite):,} clip(s) to {output}.")
 
 
 if __name__ == "__main__":

@@ -1,5 +1,5 @@
 data_dir: data/voice_cloning
-codec: s3                         # or snac
+codec: s3                         # or snac, mimi, or any field of codes that the corpus has
 chatterbox: ResembleAI/chatterbox # a hub name or a folder; Turbo's works too
 untrained: false                  # true: random stand-ins for Chatterbox's files, to try the recipe without them
 prompt_duration: 3.0
@@ -7,6 +7,7 @@ prompt_duration: 3.0
 prepare:
   corpus: download/LJSpeech-1.1
   snac: hubertsiuzdak/snac_24khz  # for codec: snac
+  mimi: kyutai/mimi               # for codec: mimi
   device: auto
   num_jobs: 1
 

@@ -1,9 +1,12 @@
 from dataclasses import dataclass
+from itertools import islice
 from pathlib import Path
-from typing import Literal
 
 from lhotse_ext import (
+    ConfigError,
     CorpusOptions,
+    MimiExtractor,
+    MimiExtractorConfig,
     S3Extractor,
     S3ExtractorConfig,
     SnacExtractor,
@@ -21,11 +24,12 @@ class Config:
     corpus: str
     corpus_options: CorpusOptions | None = None
     data_dir: Path
-    codec: Literal["s3", "snac"] = "s3"
+    codec: str = "s3"
     chatterbox: str = "ResembleAI/chatterbox"
     untrained: bool = False
     prompt_duration: float = 3.0
     snac: str = "hubertsiuzdak/snac_24khz"
+    mimi: str = "kyutai/mimi"
     device: str = "auto"
     num_jobs: int = 1
     overwrite: bool = False
@@ -46,8 +50,17 @@ def main(config: Config) -> None:
     if config.codec == "s3":
         extractors["s3"] = S3Extractor(S3ExtractorConfig(model, device))
         extractors["s3_prompt"] = S3Extractor(S3ExtractorConfig(model, device, config.prompt_duration))
-    else:
+    elif any(cut.has_custom(config.codec) for cuts in parts.values() for cut in islice(cuts, 1)):
+        print(f"The corpus has codes in the field {config.codec!r}, which are used as they are.")
+    elif config.codec == "snac":
         extractors["snac"] = SnacExtractor(SnacExtractorConfig(config.snac, device))
+    elif config.codec == "mimi":
+        extractors["mimi"] = MimiExtractor(MimiExtractorConfig(config.mimi, device))
+    else:
+        raise ConfigError(
+            f"The corpus has no field {config.codec!r}, and this script computes only s3, snac and mimi. "
+            "Run `lhotse-ext extract` with that codec, and give its output as the corpus."
+        )
     extract(parts, extractors, config.data_dir, num_jobs=config.num_jobs, overwrite=config.overwrite)
 
 

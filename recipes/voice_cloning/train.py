@@ -18,7 +18,7 @@ class Config(TrainingConfig):
     data_dir: Path
     part: str | None = None
     mixture: Path | None = None
-    codec: Literal["s3", "snac"] = "s3"
+    codec: str = "s3"
     chatterbox: str = "ResembleAI/chatterbox"
     untrained: bool = False
     prompt: Literal["self", "other"] = "other"

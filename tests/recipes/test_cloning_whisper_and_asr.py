@@ -3,12 +3,15 @@
 import json
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 from transformers import WhisperForConditionalGeneration, WhisperProcessor
 
 from lhotse_ext.training import write_parts
-from tests.support import write_cuts
+from lhotse_ext.transcription import Transcriber, error_rates
+from tests.spoken import with_field
+from tests.support import speech, write_cut, write_cuts
 from tests.training.aishell import write_aishell
 
 SMALL = {"width": 32, "layers": 1, "learning_rate": 0.02, "warmup_steps": 2}
@@ -97,6 +100,36 @@ def test_whisper_finetuning(run_script, training_log, ljspeech):
     saved = WhisperForConditionalGeneration.from_pretrained("exp/whisper_finetuning/model").state_dict()
     torch.testing.assert_close(saved, torch.load("exp/whisper_finetuning/checkpoint.pt", mmap=True)["model"])
     assert WhisperProcessor.from_pretrained("exp/whisper_finetuning/model").feature_extractor.feature_size == 80
+
+
+def test_whisper_with_lora_logs_the_word_errors_of_the_model_that_it_saves(run_script, training_log, tmp_path):
+    for split, start in {"train": 0.3, "dev": 3.5}.items():
+        write_cut(tmp_path / "corpus" / split / "a.wav", speech(1.5, 16000, start), 16000)
+        (tmp_path / "corpus" / split / "metadata.csv").write_text("file_name,text\na.wav,Bees are why it is so\n")
+    run_script("whisper_finetuning/prepare", corpus="corpus")
+    run_script("whisper_finetuning/train", epochs=1, freeze_encoder=True, tune="lora", learning_rate=1e-4)
+
+    folder = "exp/whisper_finetuning/model"
+    saved = WhisperForConditionalGeneration.from_pretrained(folder).state_dict()
+    pretrained = WhisperForConditionalGeneration.from_pretrained("openai/whisper-tiny").state_dict()
+    changed = [name for name in pretrained if not torch.equal(saved[name], pretrained[name])]
+    assert len(changed) == 4 * 10 and all(name.startswith("model.decoder.layers") for name in changed)
+    (heard,) = Transcriber(folder, "en").transcribe([speech(1.5, 16000, 3.5)])
+    expected = error_rates(["Bees are why it is so"], [heard.text], ["en"]).wer
+    assert training_log("exp/whisper_finetuning")[0]["validation_wer"] == expected > 0
+
+
+def test_voice_cloning_takes_any_field_of_codes(run_script, training_log, tmp_path):
+    codes, codec = np.arange(20).reshape(10, 2), {"codebook_size": 20, "frame_shift": 0.1}
+    cuts = [with_field(cut, "own", codes, tmp_path, **codec) for cut in write_cuts(tmp_path / "audio", [1, 1])]
+    write_parts(Path("corpus"), {"": cuts})
+    shared = {"untrained": True, "codec": "own"}
+    run_script("voice_cloning/prepare", corpus="corpus", **shared)
+    run_script("voice_cloning/train", max_steps=1, one_speaker=True, **shared, **SMALL)
+    assert training_log("exp/voice_cloning")[0]["cuts"] == 2
+    assert "no field 'dac'" in run_script(
+        "voice_cloning/prepare", corpus="corpus", untrained=True, codec="dac", status=2
+    )
 
 
 @pytest.mark.parametrize(

@@ -11,7 +11,7 @@ import torch
 from lhotse import CutSet
 from transformers import AutoModelForCausalLM, AutoTokenizer, BloomConfig, LlamaConfig, PreTrainedTokenizerFast
 
-from lhotse_ext import load_field, relocate
+from lhotse_ext import load_field, prepare, relocate
 from tests.spoken import tokenizer
 from tests.support import write_cuts
 
@@ -50,14 +50,22 @@ def test_a_fine_tuned_model_says_what_it_was_taught(run_script, prepared, mimi):
     assert AutoModelForCausalLM.from_pretrained(saved).config.vocab_size == size
     assert len(AutoTokenizer.from_pretrained(saved)) == size
 
-    for cut in CutSet.from_file(prepared / "cuts.jsonl.gz"):
-        run_script("orpheus_tts/generate", text=cut.supervisions[0].text, temperature=0)
-        audio, rate = soundfile.read("speech.wav")
+    run_script("orpheus_tts/generate", texts=prepared / "cuts.jsonl.gz", temperature=0)
+    (said,) = prepare("speech", "said").parts.values()
+    taught = {cut.supervisions[0].text: cut for cut in CutSet.from_file(prepared / "cuts.jsonl.gz")}
+    for cut in said:
+        audio, rate = cut.load_audio()[0], cut.sampling_rate
         assert rate == 24000
-        np.testing.assert_allclose(audio, mimi.decode(load_field(cut, "mimi")), atol=1e-4)
+        np.testing.assert_allclose(
+            audio, mimi.decode(load_field(taught.pop(cut.supervisions[0].text), "mimi")), atol=1e-4
+        )
+    assert not taught
+    Path("lines.txt").write_text("The\n\nsky\nis\n")
+    assert "Wrote 3" in run_script("orpheus_tts/generate", texts="lines.txt", batch_size=2, max_duration=0.08)
     soundfile.write("mine.wav", audio[:100], rate)
     assert "exists already" in run_script("orpheus_tts/generate", text="The", output="mine.wav", status=2)
     assert "breaks off" in run_script("orpheus_tts/generate", text="The blue", max_duration=0.08)
+    assert soundfile.info("speech.wav").duration == 0.08
     assert "does not record" in run_script("orpheus_tts/generate", text="The", model="tiny", status=2)
 
     run_script("orpheus_tts/finetune", model=saved.resolve(), output_dir=Path("again").resolve(), **SHARED)

@@ -223,3 +223,25 @@ def test_another_programs_file_is_replaced_only_when_asked(cuts, tmp_path, name)
         run(cuts, tmp_path)
     assert "accuracy" in (tmp_path / name).read_text()
     run(cuts, tmp_path, max_steps=1, overwrite=True)
+
+
+def test_the_best_weights_are_kept_across_resumes_and_forgotten_with_the_checkpoint(cuts, tmp_path):
+    def run_with(errors, **settings):
+        model, counts = new_model(), iter(errors)
+        settings |= {"validate": True, "max_cuts": 6, "checkpoint_every": 1}
+        records = run(cuts, tmp_path / "run", model, word_errors=lambda *_: (next(counts), 10), **settings)
+        assert [record["validation_wer"] for record in records] == [count / 10 for count in errors]
+        return torch.nn.utils.parameters_to_vector(model.parameters())
+
+    second = run_with([5, 3], epochs=2)
+    assert torch.equal(second, weights(tmp_path / "run"))
+    assert torch.equal(run_with([4, 6], epochs=4), second) and torch.equal(run_with([], epochs=4), second)
+    assert torch.equal(run_with([3], epochs=5), weights(tmp_path / "run"))  # Its loss is the lower.
+    run(cuts, tmp_path / "plain", max_cuts=6, epochs=5)
+    assert torch.equal(weights(tmp_path / "plain"), weights(tmp_path / "run"))
+
+    (tmp_path / "run/checkpoint.pt").unlink()
+    assert torch.equal(run_with([9], epochs=1), weights(tmp_path / "run"))
+    (tmp_path / "run/checkpoint.pt").rename(tmp_path / "run/best.pt")
+    with pytest.raises(ConfigError, match=r"best\.pt exists already"):
+        run_with([])

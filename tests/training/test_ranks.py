@@ -11,7 +11,7 @@ from lhotse_ext.training.ranks import device_for, torchrun_variables
 from lhotse_samplers.ranks import Rank
 from tests.support import write_cuts
 from tests.trainers import forking
-from tests.training.toy import new_model, run, weights
+from tests.training.toy import new_model, run, weights, wrong_bytes
 
 
 @pytest.fixture(scope="module")
@@ -85,5 +85,6 @@ def test_the_ranks_of_srun_meet_on_the_first_node(monkeypatch, nodes, first):
 def test_ranks_that_lack_a_last_batch_count_no_cut_twice(launch, cuts, tmp_path):
     settings = {"shuffle": False, "epochs": 1, "validate": True, "bad_cuts": "skip"}
     together = launch(forking.torchrun_variables(3), "three", False, max_cuts=1, **settings)
-    alone = run(cuts, tmp_path / "alone", new_model(dropout=False), max_cuts=3, **settings)
+    alone = run(cuts, tmp_path / "alone", new_model(dropout=False), max_cuts=3, word_errors=wrong_bytes, **settings)
+    assert 0 < together[-1]["validation_wer"] < 1 and (tmp_path / "three/best.pt").exists()
     assert together == [pytest.approx(record, rel=1e-4) for record in alone]

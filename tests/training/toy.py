@@ -40,14 +40,29 @@ def loss(model, batch):
     return model(**batch)
 
 
+def wrong_bytes(model, batch):
+    """A stand-in for word errors, which depends on the cuts alone."""
+    return int((batch["labels"] > 110).sum()), int((batch["labels"] != IGNORED).sum())
+
+
 def run(
-    cuts, output_dir, model=None, *, max_cuts=2, shuffle=True, drop_last=False, loss=loss, validate=False, **settings
+    cuts,
+    output_dir,
+    model=None,
+    *,
+    max_cuts=2,
+    shuffle=True,
+    drop_last=False,
+    loss=loss,
+    validate=False,
+    word_errors=None,
+    **settings,
 ):
     model = model or new_model()
     sampler = SingleCutSampler(cuts, max_cuts=max_cuts, shuffle=shuffle, drop_last=drop_last)
     config = TrainingConfig(output_dir=output_dir, **{"epochs": 3, "learning_rate": 0.01} | settings)
     validation = (Spelling(), SingleCutSampler(cuts, max_cuts=max_cuts)) if validate else None
-    return train(model, loss, Spelling(), sampler, config, validation=validation)
+    return train(model, loss, Spelling(), sampler, config, validation=validation, word_errors=word_errors)
 
 
 def weights(output_dir):
@@ -60,7 +75,7 @@ def one_rank(job):
     folder = Path(job["folder"])
     cuts = CutSet.from_file(folder / "cuts.jsonl")
     model = new_model(dropout=job["dropout"])
-    run(cuts, folder / job["name"], model, **job["settings"])
+    run(cuts, folder / job["name"], model, word_errors=wrong_bytes, **job["settings"])
 
 
 if __name__ == "__main__":

@@ -1,0 +1,100 @@
+"""Frozen weights, LoRA, and :func:`finetune` with them."""
+
+import copy
+import os
+import signal
+from pathlib import Path
+
+import pytest
+import torch
+from lhotse import CutSet
+from transformers import AutoModelForCausalLM, PreTrainedTokenizerFast
+
+from lhotse_ext import ConfigError, OrpheusDataset
+from lhotse_ext.training import FinetuningConfig, extend_vocabulary, finetune, tuning
+from tests.spoken import coded, tiny_llama, tokenizer
+from tests.trainers import forking
+
+TEXT_SIZE = tokenizer().get_vocab_size()
+
+
+@pytest.mark.parametrize("tied", [True, False])
+@pytest.mark.parametrize("tune", ["frozen", "lora"])
+def test_only_the_chosen_weights_learn_and_a_plain_model_is_left(tmp_path, tune, tied):
+    model, ids = tiny_llama(20, tie_word_embeddings=tied), torch.arange(10, 20)[None]
+    before = copy.deepcopy(model.state_dict())
+    with tuning(model, tune, 2, range(15, 20)):
+        optimizer = torch.optim.AdamW([each for each in model.parameters() if each.requires_grad], 0.1)
+        model(ids, labels=ids).loss.backward()
+        optimizer.step()
+        learned = model(ids).logits
+    model.save_pretrained(tmp_path)
+    saved = AutoModelForCausalLM.from_pretrained(tmp_path)
+    torch.testing.assert_close(saved(ids).logits, learned, atol=1e-4, rtol=1e-4)
+    for name, weight in saved.state_dict().items():
+        if "embed_tokens" in name or "lm_head" in name:
+            assert (weight != before[name]).any(1).tolist() == [False] * 15 + [True] * 5
+        else:
+            assert torch.equal(weight, before[name]) == (tune == "frozen" or "norm" in name), name
+
+
+@pytest.fixture
+def folder(tmp_path):
+    dataset = OrpheusDataset(tokenizer(), field="own")
+    cuts = [coded(tmp_path, f"clip{n}", "The sky", n, "own", 2, 16) for n in range(2, 12)]
+    CutSet.from_cuts(map(dataset.with_num_tokens, cuts)).to_file(tmp_path / "cuts.jsonl")
+    return tmp_path
+
+
+def run(folder, name, model=None, **settings):
+    """Fine-tune a tiny model, and give the saved weights."""
+    config = FinetuningConfig(
+        **{"max_tokens": 40, "epochs": 2, "tune": "lora", "lora_rank": 2, "learning_rate": 0.01} | settings,
+        data_dir=folder / "none",
+        output_dir=folder / name,
+        checkpoint_every=2,
+    )
+    model, text = model or tiny_llama(TEXT_SIZE), PreTrainedTokenizerFast(tokenizer_object=tokenizer())
+    dataset, cuts = OrpheusDataset(text, field="own", packed=config.pack), CutSet.from_file(folder / "cuts.jsonl")
+    new_ids = extend_vocabulary(model, text, dataset.layout_for(cuts).vocab_size)
+    finetune(model, text, dataset, cuts, cuts, config, new_ids=new_ids)
+    return weights(folder / name)
+
+
+def weights(output_dir):
+    return (output_dir / "model/model.safetensors").read_bytes()
+
+
+def one_rank(job):
+    model, steps = tiny_llama(TEXT_SIZE), []
+
+    def kill_in_time(module, *_):
+        steps.extend([None] * module.training)
+        if len(steps) == job["dies_in"]:
+            os.kill(os.getpid(), signal.SIGKILL)
+
+    model.register_forward_pre_hook(kill_in_time)
+    run(Path(job["folder"]), job["name"], model)
+
+
+def test_two_ranks_that_are_killed_resume_to_the_same_model(folder):
+    with forking.rank_server(
+        __name__, "lhotse_ext.training.trainer", "peft", "transformers.models.llama.modeling_llama"
+    ) as start:
+        for name, dies_in in [("whole", None), ("parts", 4), ("parts", None)]:
+            job = {"folder": str(folder), "name": name, "dies_in": dies_in}
+            status = start(f"{__name__}:one_rank", job, forking.torchrun_variables(2), folder / "output")
+            assert status == bool(dies_in), (folder / "output").read_text()
+            assert not dies_in or [path.name for path in (folder / name).iterdir()] == ["checkpoint-2"]
+    assert weights(folder / "parts") == weights(folder / "whole")
+
+
+def test_a_checkpoint_holds_no_frozen_weights_and_resumes_only_its_own_model(folder):
+    run(folder, "run", max_steps=2, pack=True)
+    names = torch.load(folder / "run/checkpoint-2/trained.pt")["model"]
+    assert all("lora_" in name or name.endswith(".rows") for name in names)
+    other = tiny_llama(TEXT_SIZE)
+    other.model.norm.weight.data += 1
+    for settings in ({"tune": "whole"}, {"tune": "frozen"}, {"lora_rank": 3}, {"model": other}):
+        with pytest.raises(ConfigError, match="is of another model"):
+            run(folder, "run", pack=True, **settings)
