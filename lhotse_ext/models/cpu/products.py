@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from lhotse_ext.models.cpu.compiling import inline
-from lhotse_ext.models.cpu.vectors import LANES, constant, element, load, multiply_add, prefetch
+from lhotse_ext.models.cpu.vectors import LANES, add_product, constant, load, prefetch
 
 #: Sums held together. They take 24 of AVX-512's 32 registers, 12 of AVX2's 16 or 24 of NEON's 32.
 ROWS = 8 if LANES == 48 else 6
@@ -20,6 +20,8 @@ _LINE = 16  # Values in a cache line.
 @inline
 def product(matrix: Any, rows: int, panel: Any, depth: int, ahead: Any = None) -> Any:
     """Up to ``ROWS`` rows of ``matrix`` times ``depth`` vectors of ``panel``, as a tuple with a vector for each row.
+
+    Both arrays are float32, or both are int32 arrays of pairs (:mod:`lhotse_ext.models.cpu.integers`).
 
     :param matrix: an array, a flat index, the step between rows and the step along them.
     :param panel: an array and a flat index.
@@ -36,15 +38,15 @@ def product(matrix: Any, rows: int, panel: Any, depth: int, ahead: Any = None) -
         if ahead is not None and ahead[2] > 1:
             prefetch(ahead[0], ahead[1] + k * ahead[2])
         first = at + k * along
-        a = multiply_add(element(values, first), vector, a)
-        b = multiply_add(element(values, first + min(1, last) * step), vector, b)
-        c = multiply_add(element(values, first + min(2, last) * step), vector, c)
-        d = multiply_add(element(values, first + min(3, last) * step), vector, d)
-        e = multiply_add(element(values, first + min(4, last) * step), vector, e)
-        f = multiply_add(element(values, first + min(5, last) * step), vector, f)
+        a = add_product(values, first, vector, a)
+        b = add_product(values, first + min(1, last) * step, vector, b)
+        c = add_product(values, first + min(2, last) * step, vector, c)
+        d = add_product(values, first + min(3, last) * step, vector, d)
+        e = add_product(values, first + min(4, last) * step, vector, e)
+        f = add_product(values, first + min(5, last) * step, vector, f)
         if ROWS == 8:
-            g = multiply_add(element(values, first + min(6, last) * step), vector, g)
-            h = multiply_add(element(values, first + min(7, last) * step), vector, h)
+            g = add_product(values, first + min(6, last) * step, vector, g)
+            h = add_product(values, first + min(7, last) * step, vector, h)
     return a, b, c, d, e, f, g, h
 
 
@@ -55,9 +57,9 @@ def aligned(values: np.ndarray) -> np.ndarray:
     return copy
 
 
-def aligned_zeros(*shape: int) -> np.ndarray:
-    """Float32 zeros that start on a cache line."""
+def aligned_zeros(*shape: int, dtype: type[np.float32 | np.int32] = np.float32) -> np.ndarray:
+    """Zeros that start on a cache line."""
     size = math.prod(shape)
-    spare = np.zeros(size + 16, np.float32)
+    spare = np.zeros(size + 16, dtype)
     skip = -spare.ctypes.data % 64 // 4
     return spare[skip : skip + size].reshape(shape)

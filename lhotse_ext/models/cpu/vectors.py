@@ -3,6 +3,9 @@
 numba's loop vectoriser will not keep a matrix product's sums in registers; these operations do. They work only
 inside compiled functions. ``+ - * /`` act lane by lane, and a float stands for itself in every lane. ``load``,
 ``store`` and ``element`` address a C-contiguous float32 array by flat index and check no bounds.
+
+A lane can also hold the bits of an int32, or of a pair of int16 values, which an int32 array stores. Only
+``load``, ``store`` and the operations at the end of this file, which need AVX2, make sense of those.
 """
 
 import operator
@@ -11,7 +14,7 @@ from functools import partial
 from typing import Any
 
 import numba
-from llvmlite import ir
+from llvmlite import binding, ir
 from numba.core import cgutils
 from numba.core.codegen import get_host_cpu_features
 from numba.core.typeconv import Conversion
@@ -87,6 +90,11 @@ def _addresses(context: Any, builder: Any, signature: Any, arguments: Any) -> li
     return [cgutils.gep(builder, first, part) for part in range(_PARTS)]
 
 
+def _element(context: Any, builder: Any, *call: Any) -> Any:
+    address = builder.bitcast(_addresses(context, builder, *call)[0], ir.FloatType().as_pointer())
+    return _repeat(context, builder, numba.float32, _VECTOR, builder.load(address))
+
+
 def _define(function: Any, emit: Callable[..., Any]) -> None:
     signature = _VECTOR(_VECTOR, _VECTOR)
     type_callable(function)(lambda context: lambda a, b: signature if _VECTOR in (a, b) else None)
@@ -124,12 +132,7 @@ def store(typing: Any, array: Any, index: Any, value: Any) -> Any:
 @_operation
 def element(typing: Any, array: Any, index: Any) -> Any:
     """``array.flat[index]`` in every lane."""
-
-    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        array = context.make_array(signature.args[0])(context, builder, arguments[0])
-        return _repeat(context, builder, numba.float32, _VECTOR, builder.load(builder.gep(array.data, [arguments[1]])))
-
-    return _VECTOR(array, numba.intp), emit
+    return _VECTOR(array, numba.intp), _element
 
 
 @_operation
@@ -188,3 +191,62 @@ def low_bits_as_exponent(typing: Any, a: Any) -> Any:
         return builder.bitcast(builder.shl(builder.bitcast(part, _INTEGERS), _INTEGERS([23] * 16)), _PART)
 
     return _VECTOR(_VECTOR), _by_part(emit)
+
+
+@_operation
+def add_product(typing: Any, array: Any, index: Any, vector: Any, total: Any) -> Any:
+    """``total + array.flat[index] * vector``. Two pairs, as from an int32 array, give the sum of two products."""
+    by_part = _by_part(_add_pair_products if array.dtype == numba.int32 else partial(_llvm, "fmuladd"))
+
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        return by_part(context, builder, signature, [_element(context, builder, signature, arguments), *arguments[2:]])
+
+    return _VECTOR(array, numba.intp, _VECTOR, _VECTOR), emit
+
+
+@_operation
+def round_to_pair(typing: Any, a: Any, b: Any) -> Any:
+    """The nearest int16 to ``a`` and to ``b``, which must be within its range. A NaN gives 0."""
+
+    def emit(builder: Any, *parts: Any) -> Any:
+        # A NaN is converted to -2^31, whose low half is 0.
+        low, high = (_instruction(builder, "vcvtps2dq $1, $0", "=v,v", part) for part in parts)
+        pair = builder.or_(builder.and_(low, _INTEGERS([0xFFFF] * 16)), builder.shl(high, _INTEGERS([16] * 16)))
+        return builder.bitcast(pair, _PART)
+
+    return _VECTOR(_VECTOR, _VECTOR), _by_part(emit)
+
+
+@_operation
+def from_int32(typing: Any, a: Any) -> Any:
+    """The nearest float to each lane's integer."""
+    return _VECTOR(_VECTOR), _by_part(lambda builder, part: builder.sitofp(builder.bitcast(part, _INTEGERS), _PART))
+
+
+def _add_pair_products(builder: Any, a: Any, b: Any, total: Any) -> Any:
+    """One instruction with VNNI and two without, which give the same integers."""
+    if has_feature("avx512vnni") or has_feature("avxvnni"):
+        encoding = "" if has_feature("avx512vnni") else "{vex} "
+        total = _instruction(builder, encoding + "vpdpwssd $2, $1, $0", "=v,v,v,0", a, b, total)
+    else:
+        products = _instruction(builder, "vpmaddwd $2, $1, $0", "=v,v,v", a, b)
+        total = builder.add(products, builder.bitcast(total, _INTEGERS))
+    return builder.bitcast(total, _PART)
+
+
+def _instruction(builder: Any, text: str, operands: str, *parts: Any) -> Any:
+    """The integers that an x86 instruction makes of ``parts``: at once with AVX-512, and otherwise half by half."""
+    binding.initialize_native_asmparser()
+
+    def lanes(first: int, count: int) -> Any:
+        return ir.VectorType(ir.IntType(32), count)(list(range(first, first + count)))
+
+    def run(*registers: Any) -> Any:
+        kind = registers[0].type
+        return builder.asm(ir.FunctionType(kind, [kind] * len(registers)), text, operands, registers, False)
+
+    integers = [builder.bitcast(part, _INTEGERS) for part in parts]
+    if has_feature("avx512bw"):
+        return run(*integers)
+    low, high = (run(*(builder.shuffle_vector(each, each, lanes(first, 8)) for each in integers)) for first in (0, 8))
+    return builder.shuffle_vector(low, high, lanes(0, 16))

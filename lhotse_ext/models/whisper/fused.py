@@ -1,6 +1,7 @@
 """Whisper's encoder in compiled kernels on the CPU. Threads share out the blocks of frames, a layer at a time."""
 
 from collections.abc import Iterator, Sequence
+from copy import deepcopy
 from functools import partial
 from typing import Any
 
@@ -9,10 +10,11 @@ import torch
 from whisper.model import AudioEncoder
 
 from lhotse_ext.models.cpu.compiling import threaded_map
-from lhotse_ext.models.cpu.products import aligned, aligned_zeros
+from lhotse_ext.models.cpu.integers import RUN, Scaled, scale_rows
+from lhotse_ext.models.cpu.products import ROWS, aligned, aligned_zeros
 from lhotse_ext.models.cpu.vectors import LANES, has_feature
 from lhotse_ext.models.devices import exact_inference
-from lhotse_ext.models.whisper import kernels
+from lhotse_ext.models.whisper import int16_kernels, kernels
 from lhotse_ext.models.whisper.kernels import BLOCK, TILES, Affine
 from lhotse_ext.models.whisper.windows import FULL, Window, log_mel
 
@@ -29,10 +31,9 @@ class _Frames:
     :ivar key_log_counts: the same for the frames in ``keys`` and ``values``.
     """
 
-    def __init__(self, window: Window, width: int) -> None:
-        self.window = window
+    def __init__(self, window: Window, width: int, keys: Any, values: Any) -> None:
+        self.window, self.keys, self.values = window, keys, values
         self.x = aligned_zeros(-(-window.frames // LANES), width, LANES)
-        self.keys, self.values = aligned_zeros(2, -(-window.frames // BLOCK), width, BLOCK)
         self.log_counts = self.key_log_counts = np.zeros(window.frames, np.float32)
 
     def tiles(self, frames: int) -> np.ndarray:
@@ -53,7 +54,7 @@ class FusedEncoder:
         self._bins, self._width = model.conv1.in_channels, model.conv1.out_channels
         self._stem = _affine(model.conv1), _affine(model.conv2)
         self._positions = _to_tiles(model.positional_embedding.numpy())
-        self._layers = [_layer(block) for block in model.blocks]
+        self._layers = [self._layer(block) for block in model.blocks]
         self._norm = None if model.ln_post is None else _affine(model.ln_post)
         # Eight blocks for each thread, so that none waits long for the others at the end of a layer.
         self.batch_frames = max(8 * FULL, 8 * BLOCK * torch.get_num_threads())
@@ -80,7 +81,7 @@ class FusedEncoder:
             return list(run(self._output, states))
 
     def _embed(self, window: Window, mel: np.ndarray) -> _Frames:
-        state = _Frames(window, self._width)
+        state = _Frames(window, self._width, *self._room_for_keys_and_values(-(-window.frames // BLOCK)))
         scratch = [aligned_zeros(TILES, 3 * size, LANES) for size in (self._bins, self._width)]
         kernels.stem(mel, state.tiles(window.computed), *self._stem, *scratch)
         tile, lane = divmod(window.computed - 1, LANES)
@@ -90,12 +91,21 @@ class FusedEncoder:
         state.x += self._positions[: len(state.x)]
         return state
 
-    def _keys_and_values(self, layer: kernels.Layer, block: tuple[_Frames, int, np.ndarray]) -> None:
+    def _layer(self, block: Any) -> Any:
+        attention, (expand, _, contract) = block.attn, block.mlp
+        projections = attention.query, attention.key, attention.value, attention.out
+        modules = block.attn_ln, *projections, block.mlp_ln, expand, contract
+        return kernels.Layer._make([*map(_affine, modules), attention.n_head])
+
+    def _room_for_keys_and_values(self, blocks: int) -> tuple[Any, ...]:
+        return tuple(aligned_zeros(2, blocks, self._width, BLOCK))
+
+    def _keys_and_values(self, layer: Any, block: tuple[_Frames, int, np.ndarray]) -> None:
         state, i, x = block
         scratch = aligned_zeros(1, TILES, self._width, LANES)
         kernels.keys_and_values(x, layer, state.keys[i : i + 1], state.values[i : i + 1], scratch)
 
-    def _transform(self, layer: kernels.Layer, block: tuple[_Frames, np.ndarray]) -> None:
+    def _transform(self, layer: Any, block: tuple[_Frames, np.ndarray]) -> None:
         state, x = block
         scratch = aligned_zeros(2, TILES, self._width, LANES), aligned_zeros(BLOCK + 2 * TILES, LANES)
         kernels.transform(x, layer, state.keys, state.values, state.key_log_counts, *scratch)
@@ -105,6 +115,57 @@ class FusedEncoder:
         if self._norm is not None:
             kernels.layer_norm(x, x, self._norm)
         return x.transpose(0, 2, 1).reshape(-1, self._width)[: state.window.kept]
+
+
+class Int16Encoder(FusedEncoder):
+    """The same, with the layers' products in 16-bit integers. It keeps nothing of ``model``'s memory alive.
+
+    The weights of the layers' matrices may have any floating-point type.
+    """
+
+    def __init__(self, model: AudioEncoder) -> None:
+        super().__init__(model)
+        self._stem, self._norm = deepcopy((self._stem, self._norm))
+        self._heads = model.blocks[0].attn.n_head if model.blocks else 1
+
+    def _layer(self, block: Any) -> int16_kernels.Layer:
+        attention, (expand, _, contract), width = block.attn, block.mlp, self._width
+        projections = attention.query, attention.key, attention.value, attention.out
+        matrices = [*(each.weight for each in projections), *expand.weight.split(width), *contract.weight.split(width, 1)]
+        groups, pairs, runs = -(-width // ROWS), width // 2, -(-width // RUN)
+        weights = _scaled((12, groups, pairs, ROWS), (12, groups * ROWS, runs))
+        rows = aligned_zeros(groups * ROWS, pairs, dtype=np.int32)
+        for matrix, grouped, steps in zip(matrices, *weights, strict=True):
+            scale_rows(matrix.float().contiguous().numpy(), width, Scaled(rows, steps))
+            grouped[:] = rows.reshape(groups, ROWS, pairs).transpose(0, 2, 1)
+        biases = np.concatenate([*map(_bias, (*projections, expand, contract)), np.zeros(3 * width, np.float32)])
+        norms = deepcopy((_affine(block.attn_ln), _affine(block.mlp_ln)))
+        return int16_kernels.Layer(*norms, weights, biases.reshape(12, width), attention.n_head)
+
+    def _room_for_keys_and_values(self, blocks: int) -> tuple[Scaled, Scaled]:
+        width, heads = self._width, self._heads
+        keys = _scaled((blocks, heads, -(-width // heads // 2), BLOCK), (blocks, heads, BLOCK))
+        return keys, _scaled((blocks, width, BLOCK // 2), (blocks, width, 1))
+
+    def _keys_and_values(self, layer: int16_kernels.Layer, block: tuple[_Frames, int, np.ndarray]) -> None:
+        state, i, x = block
+        keys, values = (Scaled(pairs[i], steps[i]) for pairs, steps in (state.keys, state.values))
+        frames = min(BLOCK, len(state.log_counts) - i * BLOCK)
+        scratch = aligned_zeros(TILES, self._width, LANES), self._scaled_block()
+        int16_kernels.keys_and_values(x, frames, layer, keys, values, *scratch)
+
+    def _transform(self, layer: int16_kernels.Layer, block: tuple[_Frames, np.ndarray]) -> None:
+        state, x = block
+        scratch = aligned_zeros(TILES, self._width, LANES), (self._scaled_block(), self._scaled_block())
+        scores = aligned_zeros(BLOCK + 2 * TILES, LANES), aligned_zeros(BLOCK // 2, LANES, dtype=np.int32)
+        int16_kernels.transform(x, layer, state.keys, state.values, state.key_log_counts, *scratch, *scores)
+
+    def _scaled_block(self) -> Scaled:
+        return _scaled((TILES, self._width // 2, LANES), (TILES, -(-self._width // RUN), LANES))
+
+
+def _scaled(pairs: tuple[int, ...], steps: tuple[int, ...]) -> Scaled:
+    return Scaled(aligned_zeros(*pairs, dtype=np.int32), aligned_zeros(*steps))
 
 
 def _key_blocks(states: list[_Frames]) -> Iterator[tuple[_Frames, int, np.ndarray]]:
@@ -131,15 +192,11 @@ def _to_tiles(frames: np.ndarray) -> np.ndarray:
     return aligned(padded.reshape(-1, LANES, frames.shape[1]).transpose(0, 2, 1))
 
 
-def _layer(block: Any) -> kernels.Layer:
-    attention, (expand, _, contract) = block.attn, block.mlp
-    projections = attention.query, attention.key, attention.value, attention.out
-    modules = block.attn_ln, *projections, block.mlp_ln, expand, contract
-    return kernels.Layer._make([*map(_affine, modules), attention.n_head])
-
-
 def _affine(module: Any) -> Affine:
     """The module's weights and bias, as views of torch's own memory."""
     weights = module.weight.contiguous().numpy()
-    bias = np.zeros(len(weights), np.float32) if module.bias is None else module.bias.numpy()
-    return Affine(weights.reshape(len(weights), -1), bias)
+    return Affine(weights.reshape(len(weights), -1), _bias(module))
+
+
+def _bias(module: Any) -> np.ndarray:
+    return np.zeros(len(module.weight), np.float32) if module.bias is None else module.bias.numpy()

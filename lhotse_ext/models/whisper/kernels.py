@@ -19,7 +19,7 @@ BLOCK = 96
 TILES = BLOCK // LANES
 _RUN = 128  # Terms that are added up in one go. Longer sums round more than torch's.
 _EPSILON = 1e-5
-_PACE = ROWS // TILES  # Values that a product fetches ahead for each term, so that a block's tiles fetch ROWS rows.
+PACE = ROWS // TILES  # Values that a product fetches ahead for each term, so that a block's tiles fetch ROWS rows.
 
 
 class Affine(NamedTuple):
@@ -81,8 +81,8 @@ def _linear(x: np.ndarray, layer: Affine, corner: tuple[int, int], outputs: int,
         rows, at = min(ROWS, outputs - row), (top + row) * step + left
         for tile in range(tiles):
             for k in range(0, depth, _RUN):
-                next_row, column = divmod((tile * depth + k) * _PACE, depth)
-                ahead = (weights, at + (ROWS + next_row) * step + column, _PACE)
+                next_row, column = divmod((tile * depth + k) * PACE, depth)
+                ahead = (weights, at + (ROWS + next_row) * step + column, PACE)
                 sums = product(
                     (weights, at + k, step, 1), rows, (x, (tile * depth + k) * LANES), min(_RUN, depth - k), ahead
                 )
@@ -97,7 +97,7 @@ def _linear(x: np.ndarray, layer: Affine, corner: tuple[int, int], outputs: int,
 
 
 @part
-def _apply_gelu(x: np.ndarray) -> None:
+def apply_gelu(x: np.ndarray) -> None:
     for at in range(0, x.size, LANES):
         store(x, at, gelu(load(x, at)))
 
@@ -121,12 +121,12 @@ def stem(
                         time = 2 * ((block + tile) * LANES + lane) + tap + row % 3 - 2
                         patches[tile, row, lane] = mel[row // 3, time] if 0 <= time < length else 0
             _linear(patches[:tiles], first, (0, 0), width, (hidden, tap * LANES, 3 * width * LANES, 3 * LANES), False)
-        _apply_gelu(hidden[:tiles])
+        apply_gelu(hidden[:tiles])
         if block == 0:
             for c in range(width):
                 hidden[0, 3 * c, 0] = 0  # The second convolution's padding.
         _linear(hidden[:tiles], second, (0, 0), width, (y, block * width * LANES, width * LANES, LANES), False)
-    _apply_gelu(y)
+    apply_gelu(y)
 
 
 @kernel
@@ -164,7 +164,7 @@ def transform(
     layer_norm(x, a, layer.mlp_norm)
     for first in range(0, len(layer.expand.bias), width):  # A quarter at a time, which stays in the cache.
         _linear(a, layer.expand, (first, 0), width, (b, 0, width * LANES, LANES), False)
-        _apply_gelu(b)
+        apply_gelu(b)
         _linear(b, layer.contract, (0, first), width, (x, 0, width * LANES, LANES), True)
 
 
@@ -194,32 +194,47 @@ def _attend(
             highest = before = load(scores, running) if start else constant(-np.inf)
             for key in range(0, count, ROWS):
                 rows = min(ROWS, count - key)
-                ahead = (keys, following + (tile * BLOCK + key) * size // TILES, _PACE)
+                ahead = (keys, following + (tile * BLOCK + key) * size // TILES, PACE)
                 sums = product((keys, at + key, 1, BLOCK), rows, (queries, own), size, ahead)
                 for i in range(rows):
                     store(scores, (key + i) * LANES, sums[i])
                     highest = at_least(sums[i], highest)
 
-            total = constant(0.0)
-            for key in range(count):
-                below = load(scores, key * LANES) - highest
-                weight = power_of_two(multiply_add(below, scale, element(log_counts, start + key)))
-                store(scores, key * LANES, weight)
-                total = total + weight
-            shrink = power_of_two((before - highest) * scale)
-            store(scores, running, highest)
-            store(
-                scores, running + LANES, multiply_add(load(scores, running + LANES), shrink, total) if start else total
-            )
-
+            shrink = weigh_scores(scores, running, log_counts, start, count, before, highest, scale)
             for c in range(0, size, ROWS):
                 rows = min(ROWS, size - c)
-                ahead = (values, following + (tile * size + c) * BLOCK // TILES, _PACE)
+                ahead = (values, following + (tile * size + c) * BLOCK // TILES, PACE)
                 sums = product((values, at + c * BLOCK, BLOCK, 1), rows, (scores, 0), count, ahead)
                 for i in range(rows):
                     place = own + (c + i) * LANES
                     store(y, place, multiply_add(load(y, place), shrink, sums[i]) if start else sums[i])
+    divide_by_weights(y, scores, first, size)
 
+
+@inline
+def weigh_scores(
+    scores: np.ndarray, running: int, log_counts: np.ndarray, start: int, count: int, before: Any, highest: Any, scale: Any
+) -> Any:
+    """Turn the scores of ``count`` keys from ``start`` into weights, and return the factor for the earlier weights.
+
+    :param running: where ``scores`` keeps the tile's highest score, which was ``before``, and then its sum of weights.
+    """
+    total = constant(0.0)
+    for key in range(count):
+        below = load(scores, key * LANES) - highest
+        weight = power_of_two(multiply_add(below, scale, element(log_counts, start + key)))
+        store(scores, key * LANES, weight)
+        total = total + weight
+    shrink = power_of_two((before - highest) * scale)
+    store(scores, running, highest)
+    store(scores, running + LANES, multiply_add(load(scores, running + LANES), shrink, total) if start else total)
+    return shrink
+
+
+@inline
+def divide_by_weights(y: np.ndarray, scores: np.ndarray, first: int, size: int) -> None:
+    """Finish the head whose ``size`` channels start at ``first``."""
+    tiles, width, _ = y.shape
     for tile in range(tiles):
         inverse = 1.0 / load(scores, (BLOCK + 2 * tile + 1) * LANES)
         for place in range((tile * width + first) * LANES, (tile * width + first + size) * LANES, LANES):
