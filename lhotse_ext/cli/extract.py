@@ -48,7 +48,8 @@ _OPTIONS = [
     click.option(
         "--precision",
         metavar="NAME",
-        help="Whisper's: auto, float32, float16 or bfloat16.  [default: auto, which is float16 on a GPU]",
+        help="Whisper's: auto, float32, float16, bfloat16, or int16, which is the fastest on a CPU.  "
+        "[default: auto, which is float16 on a GPU]",
     ),
     click.option("-d", "--device", metavar="DEVICE", help="auto, cpu, cuda or cuda:N.  [default: auto]"),
 ]

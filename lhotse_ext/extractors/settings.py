@@ -45,7 +45,7 @@ def recorded_settings(settings: Mapping[str, Any]) -> dict[str, Any]:
     return json.loads(json.dumps(decisive, default=str))
 
 
-def recorded_precision(precision: Precision) -> dict[str, str]:
+def recorded_precision(precision: str) -> dict[str, str]:
     """The provenance's entry for a precision. Stored data that has none was computed in float32."""
     return {} if precision == "float32" else {"precision": precision}
 

@@ -16,7 +16,8 @@ from lhotse_ext.store.provenance import Provenance
 _Stored = Literal["float16", "float32"]
 _Window = Literal["full", "thin"]
 _Backend = Literal["auto", "torch"]
-_Precision = Literal["auto", Precision]
+_Settled = Literal["int16", Precision]
+_Precision = Literal["auto", _Settled]
 _WIDEST_SPACING = 64  # Beyond it, hardly any time is left to save.
 
 
@@ -33,6 +34,8 @@ class WhisperExtractorConfig(ModelConfig):
         stays close to ``"full"``.
     :param precision: what the layers' matrix products compute in. ``"auto"`` is ``"float16"`` on CUDA, as in
         openai-whisper, and ``"float32"`` elsewhere, but a folder goes on in the precision that it was begun with.
+        ``"int16"`` is for x86-64 CPUs with AVX2: it is faster than float32, closer to it than float16 is, and
+        keeps its weights in half the memory.
     :param backend: what computes on a CPU; the results differ by rounding alone. ``"auto"`` takes the compiled
         kernels, which are faster. ``"torch"`` rounds most like openai-whisper.
     :param spacing: with ``window="thin"``, one in so many frames of the padding is computed. Less is closer to
@@ -71,7 +74,7 @@ class WhisperExtractor(ModelExtractor):
         return 0.02  # The same for every size, so asking loads no weights.
 
     @property
-    def precision(self) -> Precision:
+    def precision(self) -> _Settled:
         """The precision that ``config.precision`` stands for in this process."""
         if self.config.precision != "auto":
             return self.config.precision

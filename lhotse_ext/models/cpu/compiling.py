@@ -73,16 +73,20 @@ def deviation(fast: np.ndarray, plain: np.ndarray) -> str | None:
     return None if share <= _TOLERANCE else f"their values differ from torch's by {share:.2%} on a test signal"
 
 
-def can_trust(model: str, find_fault: Callable[[], str | None]) -> bool:
-    """Whether the kernels compile and ``find_fault`` finds nothing. Otherwise a warning says why not."""
+def try_kernels(find_fault: Callable[[], str | None]) -> str | None:
+    """Say why the kernels do not compile, or else what ``find_fault`` says of them."""
     try:
-        fault = "NUMBA_DISABLE_JIT is set" if getattr(numba.config, "DISABLE_JIT", False) else find_fault()
+        return "NUMBA_DISABLE_JIT is set" if getattr(numba.config, "DISABLE_JIT", False) else find_fault()
     except Exception as error:  # From numba, LLVM, or a cache that is full or damaged.
-        fault = (
+        return (
             f"they could not be compiled or loaded ({type(error).__name__}: {str(error)[:300]}); if their cache is at "
             "fault, set NUMBA_CACHE_DIR to a new folder"
         )
-    if fault is not None:
+
+
+def can_trust(model: str, find_fault: Callable[[], str | None]) -> bool:
+    """Whether the kernels compile and ``find_fault`` finds nothing. Otherwise a warning says why not."""
+    if (fault := try_kernels(find_fault)) is not None:
         _log.warning("Not using the fast CPU kernels for %s: %s. Going on with torch, which is slower.", model, fault)
     return fault is None
 

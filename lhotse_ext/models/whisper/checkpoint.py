@@ -44,15 +44,18 @@ _HUB_NAMES = {
 _LAST_NORM = {"encoder": "ln_post", "decoder": "ln"}
 
 
-def load_encoder(name: str) -> AudioEncoder:
-    """openai-whisper's encoder module, in float32 on the CPU. The decoder is not kept."""
+def load_encoder(name: str, as_stored: bool = False) -> AudioEncoder:
+    """openai-whisper's encoder module, in float32 on the CPU. The decoder is not kept.
+
+    :param as_stored: leave the linear layers' matrices in the checkpoint's type, for a caller who will convert them.
+    """
     (mels, frames, width, heads, depth), weights = _read(name, "encoder")
     # Initialising a large model's layers takes seconds, and so does computing its sinusoids on the meta device.
     with torch.random.fork_rng(devices=[]):
         encoder = AudioEncoder(mels, frames, width, heads, n_layer=0)
     with torch.device("meta"):
         encoder.blocks.extend(ResidualAttentionBlock(width, heads) for _ in range(depth))
-    return _fill(encoder, weights, name)
+    return _fill(encoder, weights, name, as_stored)
 
 
 def load_decoder(name: str) -> TextDecoder:
@@ -66,9 +69,12 @@ def load_decoder(name: str) -> TextDecoder:
     return _fill(decoder, weights, name)
 
 
-def _fill(module: _Half, weights: dict[str, torch.Tensor], name: str) -> _Half:
+def _fill(module: _Half, weights: dict[str, torch.Tensor], name: str, as_stored: bool = False) -> _Half:
+    kept = {key for key, value in weights.items() if as_stored and key.startswith("blocks.") and value.ndim == 2}
     try:
-        module.load_state_dict({key: value.float() for key, value in weights.items()}, assign=True)
+        module.load_state_dict(
+            {key: each if key in kept else each.float() for key, each in weights.items()}, assign=True
+        )
     except RuntimeError as error:
         raise ConfigError(
             f"The weights of {name!r} do not fit its configuration ({str(error)[:300]}). {_REMEDY}"

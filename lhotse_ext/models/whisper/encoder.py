@@ -6,9 +6,10 @@ from functools import cached_property
 import numpy as np
 import torch
 from whisper.audio import N_SAMPLES, N_SAMPLES_PER_TOKEN, SAMPLE_RATE
+from whisper.model import AudioEncoder
 
 from lhotse_ext.errors import ConfigError, DataError
-from lhotse_ext.models.cpu.compiling import can_trust, deviation, probe_signal
+from lhotse_ext.models.cpu.compiling import can_trust, deviation, probe_signal, try_kernels
 from lhotse_ext.models.devices import in_batches
 from lhotse_ext.models.sources import weights_hash
 from lhotse_ext.models.whisper import fused
@@ -19,6 +20,8 @@ from lhotse_ext.models.whisper.windows import FULL, Window, count_frames
 _PROBE_FRAMES = 100  # The kernels are tried on a short window, which is quick.
 _CHECKED_WINDOWS = 4  # Of the first batch, in half precision.
 _MOST_STEPS = 20  # The median frame's error, in rounding steps of the precision. Whisper tiny and base give about 1.
+_INT16_STEP = 2**-11  # Of a typical value in a run of full length.
+_WITHOUT_INT16 = "Otherwise choose another --precision, with --overwrite if the folder was begun in int16."
 
 
 class WhisperEncoder:
@@ -26,7 +29,7 @@ class WhisperEncoder:
 
     :param name: a hub name, a transformers folder or an openai ``.pt`` file.
     :param layer: an index into transformers' ``hidden_states``.
-    :param precision: the data type of the layers' matrix products.
+    :param precision: the data type of the layers' matrix products. Only the CPU kernels have ``"int16"``.
     :param backend: ``"torch"``, or else the kernels are used wherever they apply.
     :param spacing: keep one in so many frames of the padding.
     """
@@ -43,7 +46,9 @@ class WhisperEncoder:
         backend: str = "auto",
         spacing: int = 1,
     ) -> None:
-        model = load_encoder(name)
+        if precision == "int16":
+            _require_kernels(device, backend)
+        model = load_encoder(name, as_stored=True)
         depth = len(model.blocks)
         if not -depth - 1 <= layer <= depth:
             raise ConfigError(f"{name!r} has layers 0 to {depth} (-1 is the last); layer {layer} is not one.")
@@ -54,24 +59,27 @@ class WhisperEncoder:
         self.layer = layer % (depth + 1)
         if self.layer < depth:
             model.blocks, model.ln_post = model.blocks[: self.layer], None
+        self._name, self._precision, self._spacing = name, precision, spacing
+        self._is_half = precision in ("float16", "bfloat16")
+        self._is_checked = not self._is_half
+        if precision == "int16":
+            self._take_int16(model)
+            return
         for module in model.blocks.modules():
             if isinstance(module, torch.nn.Linear):
                 module.to(device, getattr(torch, precision))
         self._model = model.to(device)
-        self._name, self._precision, self._spacing = name, precision, spacing
         self._float32 = BatchedEncoder(self._model)
-        self._is_checked = precision == "float32"
         self._can_fuse = device.type == "cpu" and backend != "torch" and fused.supported()
 
     @cached_property
     def _encoder(self) -> fused.FusedEncoder | BatchedEncoder:
-        if self._precision != "float32":
+        if self._is_half:
             return BatchedEncoder(self._model, self._precision)
         plain = self._float32
         if not self._can_fuse:
             return plain
-        fast = fused.FusedEncoder(self._model)
-        probe = [Window(probe_signal(SAMPLE_RATE // 2), self._spacing, _PROBE_FRAMES)]
+        fast, probe = fused.FusedEncoder(self._model), self._probe()
         return fast if can_trust("Whisper", lambda: deviation(*fast.encode(probe), *plain.encode(probe))) else plain
 
     def encode(self, clips: Sequence[np.ndarray], dtype: str = "float32") -> list[np.ndarray]:
@@ -105,7 +113,7 @@ class WhisperEncoder:
     def _store(self, values: np.ndarray, window: Window, target: np.ndarray) -> None:
         """Copy ``values`` into ``target``. If they overflowed in half precision, float32's take their place."""
         largest = _largest(values)
-        if not np.isfinite(largest) and self._precision != "float32":
+        if not np.isfinite(largest) and self._is_half:
             (values,) = self._float32.encode([window])
             largest = _largest(values)
         if not np.isfinite(largest):
@@ -115,18 +123,51 @@ class WhisperEncoder:
         torch.from_numpy(target).copy_(torch.from_numpy(values))  # numpy's own cast to float16 is not vectorised.
 
     def _check_precision(self, work: Sequence[tuple[Window, np.ndarray]]) -> None:
-        """Compare finished windows with float32. It goes by the median, as single frames move far in sound runs too."""
-        errors = []
-        for window, found in work:
-            (exact,) = self._float32.encode([window])
-            errors.append(np.linalg.norm(found - exact, axis=1) / np.linalg.norm(exact, axis=1))
-        error = np.median(np.concatenate(errors))
-        if not error <= _MOST_STEPS * torch.finfo(getattr(torch, self._precision)).eps:
+        exact = [next(self._float32.encode([window])) for window, _ in work]
+        if fault := _distance([found for _, found in work], exact, torch.finfo(getattr(torch, self._precision)).eps):
             raise ConfigError(
-                f"In {self._precision}, {self._name!r} is {error:.1%} from its values in float32, which is more than "
-                "rounding explains. Pass --precision float32 --overwrite, or set precision to float32."
+                f"In {self._precision}, {self._name!r} is {fault}. "
+                "Pass --precision float32 --overwrite, or set precision to float32."
             )
         self._is_checked = True
+
+    def _probe(self) -> list[Window]:
+        return [Window(probe_signal(SAMPLE_RATE // 2), self._spacing, _PROBE_FRAMES)]
+
+    def _take_int16(self, model: AudioEncoder) -> None:
+        """Convert the weights. They are checked now, and not on the first batch, so that ``model`` need not be kept."""
+
+        def find_fault() -> str | None:
+            self._encoder, probe = fused.Int16Encoder(model), self._probe()
+            fault = _distance(list(self._encoder.encode(probe)), list(BatchedEncoder(model).encode(probe)), _INT16_STEP)
+            return fault and f"on a test signal, {self._name!r} is {fault}"
+
+        if fault := try_kernels(find_fault):
+            raise ConfigError(f"The CPU kernels cannot compute in int16: {fault}. {_WITHOUT_INT16}")
+
+
+def _require_kernels(device: torch.device, backend: str) -> None:
+    if device.type != "cpu":
+        obstacle = f"the device is {device}. Pass --device cpu to keep it"
+    elif backend == "torch":
+        obstacle = "the backend is torch. Set backend to auto to keep it"
+    elif not fused.supported():
+        obstacle = "they need an x86-64 processor with AVX2"
+    else:
+        return
+    raise ConfigError(f"Only the CPU kernels compute in int16, but {obstacle}. {_WITHOUT_INT16}")
+
+
+def _distance(found: list[np.ndarray], exact: list[np.ndarray], step: float) -> str | None:
+    """Say how far windows are from float32, or return None if rounding by ``step`` explains it.
+
+    It goes by the median, as single frames move far in sound runs too.
+    """
+    ours, theirs = np.concatenate(found), np.concatenate(exact)
+    error = np.median(np.linalg.norm(ours - theirs, axis=1) / np.linalg.norm(theirs, axis=1))
+    if error <= _MOST_STEPS * step:
+        return None
+    return f"{error:.1%} from its values in float32, which is more than rounding explains"
 
 
 def _largest(values: np.ndarray) -> float:

@@ -131,7 +131,11 @@ class Int16Encoder(FusedEncoder):
     def _layer(self, block: Any) -> int16_kernels.Layer:
         attention, (expand, _, contract), width = block.attn, block.mlp, self._width
         projections = attention.query, attention.key, attention.value, attention.out
-        matrices = [*(each.weight for each in projections), *expand.weight.split(width), *contract.weight.split(width, 1)]
+        matrices = [
+            *(each.weight for each in projections),
+            *expand.weight.split(width),
+            *contract.weight.split(width, 1),
+        ]
         groups, pairs, runs = -(-width // ROWS), width // 2, -(-width // RUN)
         weights = _scaled((12, groups, pairs, ROWS), (12, groups * ROWS, runs))
         rows = aligned_zeros(groups * ROWS, pairs, dtype=np.int32)

@@ -213,7 +213,14 @@ def _attend(
 
 @inline
 def weigh_scores(
-    scores: np.ndarray, running: int, log_counts: np.ndarray, start: int, count: int, before: Any, highest: Any, scale: Any
+    scores: np.ndarray,
+    running: int,
+    log_counts: np.ndarray,
+    start: int,
+    count: int,
+    before: Any,
+    highest: Any,
+    scale: Any,
 ) -> Any:
     """Turn the scores of ``count`` keys from ``start`` into weights, and return the factor for the earlier weights.
 
