@@ -106,6 +106,33 @@ def tiny_llama(vocab_size, **options):
     return LlamaForCausalLM(LlamaConfig(vocab_size=vocab_size, initializer_range=0.3, **sizes, **options))
 
 
+def tiny_csm(codebooks=4, codebook_size=64):
+    """Untrained, with a small untrained Mimi inside."""
+    from transformers import CsmConfig, CsmForConditionalGeneration
+
+    layers = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "head_dim": 8}
+    layers |= {"num_attention_heads": 2, "num_key_value_heads": 2}
+    codes = {"num_codebooks": codebooks, "vocab_size": codebook_size + 3, "initializer_range": 0.3}
+    mimi = {"model_type": "mimi", "num_filters": 2, "num_quantizers": codebooks, "codebook_size": codebook_size}
+    mimi |= {"codebook_dim": 8, "vector_quantization_hidden_dimension": 8, "upsample_groups": 16}
+    torch.manual_seed(0)
+    config = CsmConfig(
+        **layers | codes,
+        depth_decoder_config=layers | codes | {"backbone_hidden_size": 16},
+        codec_config=layers | mimi,
+        text_vocab_size=1000,
+        audio_token_id=998,
+        audio_eos_token_id=999,
+        pad_token_id=0,
+        bos_token_id=0,
+    )
+    model = CsmForConditionalGeneration(config).eval()
+    for name, buffer in model.codec_model.named_buffers():
+        if name.endswith("embed_sum"):  # With the usual zeros, every frame would get code 0.
+            buffer.normal_()
+    return model
+
+
 def random_codes(frames, seed=0):
     return np.random.default_rng(seed).integers(0, 4096, (frames, 7)).astype(np.int16)
 

@@ -13,6 +13,7 @@ from lhotse_ext.datasets.batching import CutDataset, check_length, corpus_of, pa
 from lhotse_ext.datasets.codes import codec_of, layout_of
 from lhotse_ext.errors import ConfigError, DataError
 from lhotse_ext.faults.fields import check_usable, count_frames, load_usable
+from lhotse_ext.faults.leaks import speakers_of
 from lhotse_ext.faults.transcripts import transcript
 from lhotse_ext.models.text_tokenizer import load_tokenizer
 from lhotse_ext.store.fields import true_frame_shift
@@ -187,9 +188,9 @@ class SpeakerClips:
             try:
                 check(cut)
             except DataError as error:
-                self._refusals.setdefault(_speakers(cut), f" {cut.id!r} cannot give one: {error}")
+                self._refusals.setdefault(speakers_of(cut), f" {cut.id!r} cannot give one: {error}")
             else:
-                self._corpora.setdefault(corpus_of(cut), {}).setdefault(_speakers(cut), []).append(cut)
+                self._corpora.setdefault(corpus_of(cut), {}).setdefault(speakers_of(cut), []).append(cut)
         if not self._corpora:
             raise ConfigError(f"There is no clip to take a voice prompt from.{next(iter(self._refusals.values()), '')}")
         for corpus, by_speaker in self._corpora.items():
@@ -205,7 +206,7 @@ class SpeakerClips:
 
         :param draw: any number; it chooses among the clips.
         """
-        speakers = _speakers(cut)
+        speakers = speakers_of(cut)
         # Two corpora may each have a speaker "1". Clips that name no corpus serve for the cuts of any.
         by_speaker = self._corpora.get(corpus_of(cut)) or self._corpora.get(None, {})
         if not speakers and any(by_speaker):
@@ -219,12 +220,6 @@ class SpeakerClips:
             "from. Add one, remove the cut, or take no prompts from other clips."
             f"{self._refusals.get(speakers, '')}"
         )
-
-
-def _speakers(cut: Cut) -> frozenset[str]:
-    return frozenset(
-        str(each.speaker) for each in cut.supervisions if each.speaker is not None and str(each.speaker).strip()
-    )
 
 
 def _is_ljspeech(cut: Cut) -> bool:

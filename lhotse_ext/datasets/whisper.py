@@ -36,7 +36,8 @@ class WhisperFinetuningDataset(CutDataset):
     - ``input_features``: float32 ``(batch, mels, 3000)``;
     - ``labels``: int64 ``(batch, tokens)``: language, task, no-timestamps, the text and one end token, then -100.
 
-    A clip over 30 s or a label over 448 tokens is refused, never shortened.
+    A clip over 30 s or a label over 448 tokens is refused, never shortened. So is an empty transcript, and one with a
+    tag such as ``<|0.00|>``.
 
     :param model: a hub name or a transformers folder. Its weights are not read.
     :param language: a code or name, for the clips whose supervision or row has no ``language`` of its own.

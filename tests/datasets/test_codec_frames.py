@@ -2,36 +2,10 @@ import numpy as np
 import pytest
 import torch
 from lhotse import CutSet
-from transformers import CsmConfig, CsmForConditionalGeneration
 
 from lhotse_ext import CodecFramesDataset, ConfigError, load_field
-from tests.spoken import blank_cut, coded, text_ids, tokenizer, with_field
+from tests.spoken import blank_cut, coded, text_ids, tiny_csm, tokenizer, with_field
 from tests.support import speech
-
-
-def tiny_csm():
-    """Untrained, with a small untrained Mimi of four codebooks inside."""
-    layers = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "head_dim": 8}
-    layers |= {"num_attention_heads": 2, "num_key_value_heads": 2}
-    codes = {"num_codebooks": 4, "vocab_size": 67, "initializer_range": 0.3}
-    mimi = {"model_type": "mimi", "num_filters": 2, "num_quantizers": 4, "codebook_size": 64, "codebook_dim": 8}
-    mimi |= {"vector_quantization_hidden_dimension": 8, "upsample_groups": 16}
-    torch.manual_seed(0)
-    config = CsmConfig(
-        **layers | codes,
-        depth_decoder_config=layers | codes | {"backbone_hidden_size": 16},
-        codec_config=layers | mimi,
-        text_vocab_size=1000,
-        audio_token_id=998,
-        audio_eos_token_id=999,
-        pad_token_id=0,
-        bos_token_id=0,
-    )
-    model = CsmForConditionalGeneration(config).eval()
-    for name, buffer in model.codec_model.named_buffers():
-        if name.endswith("embed_sum"):  # With the usual zeros, every frame would get code 0.
-            buffer.normal_()
-    return model
 
 
 @torch.no_grad()

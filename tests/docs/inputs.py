@@ -11,13 +11,14 @@ import pyarrow
 import soundfile
 from huggingface_hub import hf_hub_download
 from huggingface_hub.hf_api import RepoFile
+from lhotse import CutSet
 from pyarrow import parquet
 from tokenizers import Tokenizer, models, pre_tokenizers
 
 from lhotse_ext import TokenLayout, prepare
 from lhotse_ext.models.s3_untrained import write_untrained_chatterbox
 from tests.docs.pages import ROOT
-from tests.spoken import run
+from tests.spoken import coded, run, tiny_csm, tokenizer
 from tests.support import DEMO_CORPUS, speech
 from tests.training.aishell import write_aishell
 
@@ -38,6 +39,7 @@ def write_stand_ins(folder, snac):
     write_untrained_chatterbox(folder / "ResembleAI/chatterbox")
     _write_orpheus(folder / "unsloth/orpheus-3b-0.1-ft")
     _write_small_language_model(folder / SMALL_MODEL)
+    _write_csm(folder / "sesame/csm-1b")
     tiny = [Path(hf_hub_download(TINY, name)) for name in ("config.json", "model.safetensors")]
     for size in ("base", "small", "large-v3"):
         _link(folder / f"openai/whisper-{size}", tiny)
@@ -60,6 +62,13 @@ def _write_orpheus(folder):
     tokenizer = Tokenizer(models.WordLevel(vocabulary, "<unk>"))
     tokenizer.pre_tokenizer = pre_tokenizers.Whitespace()
     tokenizer.save(str(folder / "tokenizer.json"))
+
+
+def _write_csm(folder):
+    tiny_csm(codebooks=32, codebook_size=2048).save_pretrained(folder)
+    text = tokenizer()
+    text.add_special_tokens(["<|begin_of_text|>", "<|end_of_text|>"])
+    text.save(str(folder / "tokenizer.json"))
 
 
 def _write_small_language_model(folder):
@@ -129,6 +138,12 @@ def _extracted():
     run("extract", _ljspeech(), "data/train", "--whisper", TINY, "--snac", "hubertsiuzdak/snac_24khz")
 
 
+def _with_mimi_codes():
+    Path("data/mimi").mkdir(parents=True)
+    cuts = (coded(Path.cwd(), name, text, round(12.5 * seconds), slots=32) for name, (seconds, text) in CLIPS.items())
+    CutSet.from_cuts(cuts).to_file("data/mimi/cuts.jsonl.gz")
+
+
 def _recipe(name, write_corpus, *settings):
     command = runpy.run_path(str(ROOT / "recipes" / name / "prepare.py"))["main"]
     command([f"corpus={write_corpus()}", *settings], standalone_mode=False)
@@ -154,6 +169,7 @@ FILES = {
     "cuts.jsonl.gz": partial(_manifests, _ljspeech),
     "cuts_source.jsonl.gz": partial(_manifests, _pairs),
     "data/train/cuts.jsonl.gz": _extracted,
+    "data/mimi/cuts.jsonl.gz": _with_mimi_codes,
     "data/aishell_asr/cuts_train.jsonl.gz": partial(_recipe, "aishell_asr", partial(write_aishell, Path())),
     "data/orpheus_tts/cuts.jsonl.gz": partial(_recipe, "orpheus_tts", _ljspeech),
     "data/speech_to_speech/cuts_source.jsonl.gz": partial(
