@@ -26,7 +26,7 @@ from lhotse_ext.analysis.ledger import Ledger, Place
 from lhotse_ext.faults.models import SNAC, SNAC_LEVELS
 from lhotse_ext.files import write_jsonl
 from lhotse_ext.store import fields
-from lhotse_ext.store.hdf5 import ArrayFile
+from lhotse_ext.store.shards import store_arrays
 from lhotse_ext.text.tokens import ORPHEUS, SNAC_FRAME_RATE
 
 REPEATS = 5
@@ -98,7 +98,7 @@ def random_cuts(folder: Path) -> Iterator[MonoCut]:
     random = np.random.default_rng(0)
     states = random.standard_normal((1 << 16, 384)).astype(np.float16)
     for shard in range(sys.maxsize):
-        file, path, cuts = ArrayFile(), folder / f"{shard}.h5", []
+        arrays, path, cuts = {}, folder / f"{shard}.h5", []
         for name in (f"cut-{shard}-{number}" for number in range(CUTS_PER_SHARD)):
             duration, first = round(random.uniform(1, 3), 2), random.integers(len(states) - 200)
             words = {"word": [AlignmentItem("word", n * duration / 5, duration / 6) for n in range(5)]}
@@ -108,10 +108,10 @@ def random_cuts(folder: Path) -> Iterator[MonoCut]:
             cut = MonoCut(name, 0, duration, 0, [supervision], recording=recording)
             codes = random.integers(4096, size=(math.ceil(duration * SNAC_FRAME_RATE), 7), dtype=np.int16)
             for field, array in (("whisper", states[first : first + round(duration * 50)]), ("snac", codes)):
-                file.add(f"{field}-{name}", array)
+                arrays[f"{field}-{name}"] = array
                 cut = fields.attach(cut, field, path, f"{field}-{name}", array.shape, PROVENANCE[field])
             cuts.append(cut)
-        path.write_bytes(file.close())
+        store_arrays(path, arrays)
         yield from cuts
 
 

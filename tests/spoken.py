@@ -12,7 +12,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, 
 
 from lhotse_ext.cli import main
 from lhotse_ext.store import fields
-from lhotse_ext.store.hdf5 import ArrayFile
+from lhotse_ext.store.shards import store_arrays
 from tests.support import write_cut
 
 FRAME = 2048 / 24000
@@ -67,9 +67,8 @@ def text_ids(text):
 
 
 def with_field(cut, name, array, folder, **info):
-    file, path = ArrayFile(), folder / f"{name}-{len(list(folder.glob('*.h5')))}.h5"
-    file.add("array", array)
-    path.write_bytes(file.close())
+    path = folder / f"{name}-{len(list(folder.glob('*.h5')))}.h5"
+    store_arrays(path, {"array": array})
     shift = {"whisper": 0.02, "snac": FRAME}.get(name)
     return fields.attach(cut, name, path, "array", array.shape, {"extractor": name, "frame_shift": shift, **info})
 

@@ -11,7 +11,8 @@ from lhotse.utils import fastcopy
 
 from lhotse_ext import DataError, extract, load_field, relocate
 from lhotse_ext.store import fields
-from lhotse_ext.store.hdf5 import ArrayFile, close_files
+from lhotse_ext.store.hdf5 import close_files
+from lhotse_ext.store.shards import store_arrays
 from lhotse_samplers.planning.batches import Length
 from lhotse_samplers.sources.lengths import length_of
 from tests.support import contents, speech, write_cut, write_cuts
@@ -23,9 +24,7 @@ def extracted(cuts, extractors, tmp_path):
 
 
 def attach_file(cut, path, array):
-    file = ArrayFile()
-    file.add("key", array)
-    path.write_bytes(file.close())
+    store_arrays(path, {"key": array})
     return fields.attach(cut, "snac", path, "key", array.shape, {"frame_shift": 2048 / 24000})
 
 

@@ -8,15 +8,13 @@ import pytest
 
 from lhotse_ext import analyze, extract, load_field
 from lhotse_ext.store import hdf5
+from lhotse_ext.store.shards import store_arrays
 
 ALL = slice(None)
 
 
 def write(path, arrays):
-    file = hdf5.ArrayFile()
-    for key, array in arrays.items():
-        file.add(key, array)
-    path.write_bytes(file.close())
+    store_arrays(path, arrays)
     return str(path)
 
 
@@ -34,6 +32,19 @@ def test_any_rows_of_any_array_equal_h5pys(tmp_path, monkeypatch, dtype):
                 found = hdf5.read_through_index(path, key, array.shape, rows)
                 np.testing.assert_array_equal(found, file[key][rows], strict=True)
                 assert np.array_equal(found, array[rows]) and found.flags.writeable
+
+
+@pytest.mark.parametrize("size", [1, 2, 3, 4095, 4096, 4098, 50_001, 1_500_001])
+def test_the_chunks_and_their_checksums_are_hdf5s_own(tmp_path, size):
+    arrays = {
+        str(byte): np.full(size, byte, np.uint8) for byte in (0, 1, 255)
+    }  # 0 and 65,535 are special sums.
+    arrays["random"] = np.random.default_rng(size).integers(256, size=size, dtype=np.uint8)
+    with h5py.File(write(tmp_path / "a.h5", arrays)) as ours, h5py.File(tmp_path / "b.h5", "w") as theirs:
+        for key, array in arrays.items():
+            expected = theirs.create_dataset(key, data=array, chunks=ours[key].chunks, fletcher32=True)
+            for first in range(0, size, expected.chunks[0]):
+                assert ours[key].id.read_direct_chunk((first,)) == expected.id.read_direct_chunk((first,))
 
 
 def test_a_flipped_bit_anywhere_never_gives_other_values(tmp_path, monkeypatch):

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 
 from lhotse_ext.errors import ConfigError, DataError
+from lhotse_ext.store.fields import all_finite
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -95,5 +96,5 @@ def check_values(array: np.ndarray) -> None:
     """Refuse a clip for which a model gave nothing, NaN or infinity."""
     if array.size == 0:
         raise DataError("The clip is too short to give a frame. Remove it.")
-    if array.dtype.kind == "f" and not np.isfinite(array).all():
+    if array.dtype.kind == "f" and not all_finite(array):
         raise DataError("The result holds NaN or infinite values. Check the audio's scale and the model.")

@@ -67,6 +67,13 @@ def check_format(version: Any, where: object) -> None:
         raise NewerFormatError(f"{where} has format {version!r}, and this release reads {FORMAT}. Upgrade lhotse-ext.")
 
 
+def all_finite(values: np.ndarray) -> bool:
+    """Whether floats hold no NaN and no infinity. NumPy is slow at half precision, so there the bits are compared."""
+    if values.dtype == np.float16:
+        return values.view(np.int16).max(initial=0) < 0x7C00 and values.view(np.uint16).max(initial=0) < 0xFC00
+    return bool(np.isfinite(values).all())
+
+
 def attach(
     cut: DataCut, name: str, path: Path, key: str, shape: Sequence[int], provenance: Mapping[str, Any]
 ) -> DataCut:

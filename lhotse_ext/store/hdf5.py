@@ -6,20 +6,25 @@ as many files. HDF5 ignores the table, and cuts it off when a file is opened for
 shortcut. HDF5 reads any array that the table lacks, or whose bytes do not match their digest.
 """
 
-import io
 import math
 import os
 import struct
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import lru_cache
 from io import FileIO
+from pathlib import Path
+from typing import Any
 
 import h5py
 import numpy as np
 from xxhash import xxh3_64_digest, xxh3_64_intdigest
 
+from lhotse_ext.files import replacing
+
 _CHUNK_BYTES = 1 << 20  # What one checksum covers, and so the least that reading part of an array costs.
 _OPEN_FILES = 128
+_FLETCHER_COLUMNS = 2048
 
 # A slot holds a chunk's tag, its place in the file, its rows when full and its data type. A digest of these and of
 # the chunk's values follows.
@@ -31,29 +36,81 @@ _MARK = b"LXTABLE1"
 _TYPES = {name.encode().ljust(4, b"\0"): np.dtype(name) for name in ("<f2", "<f4", "<i2", "<i4", "<i8", "|u1")}
 
 
-class ArrayFile:
-    """A new file. It is built in memory, as HDF5 does not survive a full disk."""
+@contextmanager
+def writing_arrays(path: Path) -> Iterator[Callable[[str, np.ndarray], None]]:
+    """Yield a function that writes an array under a key. The file appears after the block, whole or not at all."""
+    index = _ChunkIndex()
+    with replacing(path) as scratch, _ShieldingFile(scratch, "w+") as disk:
 
-    def __init__(self) -> None:
-        self._buffer = io.BytesIO()
+        def add(key: str, array: np.ndarray) -> None:
+            chunks = math.ceil(array.nbytes / _CHUNK_BYTES)
+            rows = math.ceil(len(array) / chunks)  # Chunks are even, as a part-filled one takes its full size on disk.
+            index.add(key, array, rows, _write_chunks(file, key, array, rows))
+            disk.raise_failure()
+
         # From this version of the file format, HDF5's own structures carry checksums too.
-        self._file = h5py.File(self._buffer, "w", libver=("v110", "v110"))
-        self._index = _ChunkIndex()
+        with h5py.File(disk, "w", libver=("v110", "v110")) as file:
+            yield add
+        disk.seek(0, os.SEEK_END)
+        disk.write(index.to_bytes())
+        disk.raise_failure()
 
-    def add(self, key: str, array: np.ndarray) -> None:
-        chunks = math.ceil(array.nbytes / _CHUNK_BYTES)
-        rows = math.ceil(len(array) / chunks)  # Chunks are even, as a part-filled one takes its full size on disk.
-        stored = self._file.create_dataset(key, data=array, chunks=(rows, *array.shape[1:]), fletcher32=True).id
-        self._index.add(
-            key, array, rows, [stored.get_chunk_info(i).byte_offset for i in range(stored.get_num_chunks())]
-        )
 
-    def close(self) -> memoryview:
-        """The finished file's bytes."""
-        self._file.close()
-        self._buffer.seek(0, os.SEEK_END)
-        self._buffer.write(self._index.to_bytes())
-        return self._buffer.getbuffer()
+class _ShieldingFile(FileIO):
+    """Keeps a failure to write from HDF5, which does not survive a full disk, until it is asked for."""
+
+    _failure: OSError | None = None
+
+    def write(self, content: Any) -> int:
+        rest = memoryview(content)
+        try:
+            while rest:
+                rest = rest[super().write(rest) :]
+        except OSError as error:
+            self._failure = error
+        return len(content)
+
+    def truncate(self, size: int | None = None) -> int:
+        return 0 if self._failure else super().truncate(size)
+
+    def raise_failure(self) -> None:
+        if self._failure:
+            raise self._failure
+
+
+def _write_chunks(file: h5py.File, key: str, array: np.ndarray, rows: int) -> list[int]:
+    """Write what ``create_dataset`` would with ``fletcher32=True``, but faster. Give the places of the chunks."""
+    shape, settings = (rows, *array.shape[1:]), h5py.h5p.create(h5py.h5p.DATASET_CREATE)
+    settings.set_chunk(shape)
+    settings.set_fletcher32()
+    settings.set_obj_track_times(False)
+    kind, space = h5py.h5t.py_create(array.dtype, logical=True), h5py.h5s.create_simple(array.shape)
+    stored = h5py.h5d.create(file.id, key.encode(), kind, space, settings)
+    size = math.prod(shape) * array.itemsize
+    chunk = np.empty(size + 4, np.uint8)
+    values = chunk[:size].view(array.dtype).reshape(shape)
+    for first in range(0, len(array), rows):
+        filled = min(rows, len(array) - first)
+        values[:filled], values[filled:], chunk[size:] = array[first : first + rows], 0, 0
+        chunk[size:] = _fletcher32(chunk[: size + size % 2].view("<u2"))
+        stored.write_direct_chunk((first, *[0] * (array.ndim - 1)), chunk)
+    return [stored.get_chunk_info(number).byte_offset for number in range(math.ceil(len(array) / rows))]
+
+
+def _fletcher32(words: np.ndarray) -> list[int]:
+    """The four bytes of HDF5's checksum. HDF5's own loop is slower, and holds the interpreter's lock.
+
+    They are two sums modulo 65,535: of the words, and of each word times its distance from the end. The second
+    follows from the sums of the rows and columns of a table of the words. Their byte order changes only the result's.
+    """
+    rest = words[: len(words) % _FLETCHER_COLUMNS]
+    total, weighted = int(rest.sum()), int(rest @ np.arange(len(words), len(words) - len(rest), -1))
+    if len(table := words[len(rest) :].reshape(-1, _FLETCHER_COLUMNS)):
+        rows, columns = table.sum(1, np.uint32), table.sum(0, np.uint32 if len(table) <= 1 << 16 else np.int64)
+        total += int(rows.sum())
+        weighted += _FLETCHER_COLUMNS * int(rows @ np.arange(len(rows) - 1, -1, -1))
+        weighted += int(columns @ np.arange(_FLETCHER_COLUMNS, 0, -1))
+    return list(struct.pack(">HH", *(each and (each - 1) % 0xFFFF + 1 for each in (total, weighted))))
 
 
 def read_array(path: str, key: str, shape: Sequence[int], rows: slice) -> np.ndarray:

@@ -9,6 +9,7 @@ import json
 import logging
 import re
 from collections.abc import Iterable, Iterator, Mapping
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Annotated
 
@@ -18,10 +19,10 @@ import numpy as np
 from lhotse_ext.files import replacing, unique_name
 from lhotse_ext.store.fields import FORMAT, NewerFormatError, check_format
 from lhotse_ext.store.freshness import written_at
-from lhotse_ext.store.hdf5 import ArrayFile
+from lhotse_ext.store.hdf5 import writing_arrays
 from lhotse_ext.store.keys import KEY, RECORD, find_keys, is_among, keys_of, pack_keys, record_digests, records_with
 
-_MOST_BYTES = 256 << 20
+_MOST_BYTES, _MOST_ARRAYS = 256 << 20, 20_000
 _PLACE = np.dtype([("shard", "<i4"), ("shape", "<i4"), ("key", KEY)])
 
 _log = logging.getLogger(__name__)
@@ -39,35 +40,37 @@ class _ShardList(msgspec.Struct):
 
 
 class ShardWriter:
-    """Collects one field's arrays, and commits them when told to or when they grow large."""
+    """Writes one field's arrays, and commits them when told to or when they grow large."""
 
     def __init__(self, folder: Path) -> None:
-        self._folder = folder
-        self._begin()
-
-    def _begin(self) -> None:
-        self._file = ArrayFile()
+        self._folder, self._open = folder, ExitStack()
         self._shapes: dict[str, tuple[int, ...]] = {}
-        self._bytes = 0
 
-    def add(self, key: str, array: np.ndarray) -> None:
-        self._file.add(key, array)
+    def add(self, key: str, array: np.ndarray) -> Path:
+        """Give the shard that the array will be in. A failure loses the arrays that are not committed."""
+        if not self._shapes:
+            # A name is never used twice, because readers may hold a deleted shard open under its path.
+            self._path, self._bytes = self._folder / f"{unique_name()}.h5", 0
+            self._write = self._open.enter_context(writing_arrays(self._path))
+        try:
+            self._write(key, array)
+        except BaseException:
+            self._shapes = {}
+            with self._open:  # It hears of the failure, and deletes the file.
+                raise
         self._shapes[key] = array.shape
         self._bytes += array.nbytes
-        if self._bytes >= _MOST_BYTES:
+        if self._bytes >= _MOST_BYTES or len(self._shapes) >= _MOST_ARRAYS:
             self.commit()
+        return self._path
 
     def commit(self) -> None:
-        if not self._shapes:
+        shapes, self._shapes = self._shapes, {}
+        if not shapes:
             return
-        content, shapes = self._file.close(), self._shapes
-        self._begin()
-        # A name is never used twice, because readers may hold a deleted shard open under its path.
-        path = self._folder / f"{unique_name()}.h5"
-        with replacing(path) as scratch:
-            scratch.write_bytes(content)
-        with replacing(path.with_suffix(".json")) as scratch:
-            scratch.write_text(json.dumps({"format": FORMAT, "bytes": len(content), "arrays": shapes}))
+        self._open.close()
+        with replacing(self._path.with_suffix(".json")) as scratch:
+            scratch.write_text(json.dumps({"format": FORMAT, "bytes": self._path.stat().st_size, "arrays": shapes}))
 
 
 def ready_made_shard(folder: Path, name: str) -> Path:
@@ -80,12 +83,10 @@ def ready_made_shard(folder: Path, name: str) -> Path:
 
 def store_arrays(path: Path, arrays: Mapping[str, np.ndarray]) -> None:
     """Write ``arrays`` under their keys into the HDF5 file ``path``, whole or not at all."""
-    file = ArrayFile()
-    for key, array in arrays.items():
-        file.add(key, array)
     path.parent.mkdir(parents=True, exist_ok=True)
-    with replacing(path) as scratch:
-        scratch.write_bytes(file.close())
+    with writing_arrays(path) as add:
+        for key, array in arrays.items():
+            add(key, array)
 
 
 def shard_contents(folder: Path) -> Iterator[tuple[Path, dict[str, tuple[int, ...]]]]:

@@ -8,7 +8,7 @@ from lhotse import AudioSource, CutSet, MonoCut, Recording, SupervisionSegment
 from lhotse.supervision import AlignmentItem
 
 from lhotse_ext.store import fields
-from lhotse_ext.store.hdf5 import ArrayFile
+from lhotse_ext.store.shards import store_arrays
 
 WHISPER = {"extractor": "whisper", "model": "openai/whisper-tiny", "weights": "a", "frame_shift": 0.02, "layer": 4}
 SNAC = {"extractor": "snac", "model": "s", "weights": "b", "frame_shift": 2048 / 24000, "codebook_size": 4096}
@@ -70,11 +70,9 @@ def store(drafts, folder):
         supervision = SupervisionSegment(name, name, 0, duration, text=draft["text"], alignment=words)
         custom = {"text_tokens": draft["text_tokens"]} if draft["text_tokens"] else None
         cut = MonoCut(name, 10, duration, 0, [supervision], recording=recording, custom=custom)
-        file = ArrayFile()
+        store_arrays(path, draft["arrays"])
         for field, array in draft["arrays"].items():
-            file.add(field, array)
             cut = fields.attach(cut, field, path, field, array.shape, draft["info"][field])
-        path.write_bytes(file.close())
         cuts.append(cut)
     return CutSet.from_cuts(cuts)
 
