@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from lhotse import CutSet
 from lhotse.cut import Cut
 from tqdm import tqdm
 from xxhash import xxh3_64_intdigest
@@ -19,7 +20,7 @@ from xxhash import xxh3_64_intdigest
 from lhotse_ext.errors import DataError
 from lhotse_ext.faults.leaks import Speech, mostly_overlap, speakers_of, speech_in
 from lhotse_ext.store.hdf5 import close_files
-from lhotse_ext.store.manifests import UNREADABLE, as_cut, lines_of
+from lhotse_ext.store.manifests import UNREADABLE, as_cut, checked_cuts, lines_of
 
 _CUTS_PER_REOPENING = 256  # HDF5 caches the index of every array that was read, until the file is closed.
 
@@ -41,7 +42,7 @@ class Marks:
 class Census:
     """What a dataset's cuts have in common, from one pass and a look at the audio of equally long cuts.
 
-    :param manifests: JSON Lines files, by part.
+    :param manifests: JSON Lines files or CutSets, by part.
     :param seed: goes into the hashes of the ids.
     :ivar ranges: by part, the numbers of its cuts.
     :ivar copies: the grouping of the cuts that :mod:`~lhotse_ext.faults.leaks` takes for one recording.
@@ -49,14 +50,14 @@ class Census:
     :ivar speakers: likewise, the hash of each speaker's name.
     """
 
-    def __init__(self, manifests: Mapping[str, Path], seed: int, progress: bool) -> None:
+    def __init__(self, manifests: Mapping[str, Path | CutSet], seed: int, progress: bool) -> None:
         self._manifests, self._shows_progress = manifests, progress and sys.stderr.isatty()
         self.ranges: dict[str, slice] = {}
         self.recordings, self.speakers = Marks(key="Q", channels="H", start="d", end="d"), Marks(key="Q")
         ids, seconds, speeches = array("Q"), array("f"), Marks(length="q", recorded="Q")
         for part, manifest in manifests.items():
             first = len(ids)
-            for line in self._progress(lines_in(manifest), f"Reading {manifest.name}"):
+            for line in self._progress(_entries(manifest), f"Reading {part or 'the'} cuts"):
                 try:
                     cut = as_cut(line)
                     self._mark(len(ids), cut, speeches)
@@ -84,7 +85,9 @@ class Census:
                 channels[span] = channels.get(span, 0) | 1 << channel % 16
             for (key, start, end), bits in channels.items():
                 self.recordings.add(number, key, bits, start, end)
-            if not channels:  # Its audio was dropped, so only the supervisions remember where it came from.
+            if excerpt := (speech.cut.custom or {}).get("excerpt_of"):  # ``merge`` has given it a file of its own.
+                self.recordings.add(number, _hash(str(excerpt["recording"])), 0, 0, 0)
+            elif not channels:  # Its audio was dropped, so only the supervisions remember where it came from.
                 for name in {str(each.recording_id) for each in cut.supervisions}:
                     self.recordings.add(number, _hash(name), 0, 0, 0)
 
@@ -106,7 +109,7 @@ class Census:
         chosen[cuts[wanted]] = True
         if not chosen.any():
             return digests
-        lines = compress(chain.from_iterable(map(lines_in, self._manifests.values())), chosen)
+        lines = compress(chain.from_iterable(map(_entries, self._manifests.values())), chosen)
         speeches: Iterator[Speech] = chain.from_iterable(speech_in(as_cut(line)) for line in lines)
         places = np.flatnonzero(chosen[cuts])
         for count, speech in enumerate(self._progress(speeches, "Looking for copies", len(places))):
@@ -151,6 +154,10 @@ def lines_in(manifest: Path) -> Iterator[bytes]:
             yield from lines_of(file)
     except UNREADABLE as error:
         raise DataError(f"{manifest} is damaged ({error}). Copy it again, or write it again.") from error
+
+
+def _entries(cuts: Path | CutSet) -> Iterator[bytes | Cut]:
+    return checked_cuts(cuts) if isinstance(cuts, CutSet) else lines_in(cuts)
 
 
 def is_shared(keys: np.ndarray) -> np.ndarray:

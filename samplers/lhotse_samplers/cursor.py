@@ -347,15 +347,8 @@ class Reader(Iterator[tuple[Batch, Progress]]):
         if len(items) == 1:
             self._warn_if_too_long(items, sides[0][0])
         if earlier_copies:
-            sides = [[_duplicate(cut, earlier_copies - 1) for cut in cuts] for cuts in sides]
-        batch = as_batch(sides)
-        for transform in self._transforms:
-            batch = transform(batch)
-        for cuts in batch if isinstance(batch, tuple) else (batch,):
-            if isinstance(cuts, CutSet):
-                # The CutSet gets the info too: that is where IterableDatasetWrapper looks for a pair's.
-                attach_dataloading_info([cuts, *cuts], self._rank, self._world_size)
-        return batch
+            sides = [[duplicate(cut, earlier_copies - 1) for cut in cuts] for cuts in sides]
+        return build_batch(sides, self._transforms, self.ranks)
 
     def _warn_if_too_long(self, items: np.ndarray, cut: Cut) -> None:
         budget = self._settings.budget
@@ -379,5 +372,18 @@ def as_batch(sides: list[list[Cut]]) -> Batch:
     return CutSet(sides[0]) if len(sides) == 1 else tuple(map(CutSet, sides))
 
 
-def _duplicate(cut: Cut, number: int) -> Cut:
+def build_batch(sides: list[list[Cut]], transforms: Sequence[Callable[[Batch], Batch]], ranks: Rank) -> Batch:
+    """Return the cuts as a sampler yields them."""
+    batch = as_batch(sides)
+    for transform in transforms:
+        batch = transform(batch)
+    for cuts in batch if isinstance(batch, tuple) else (batch,):
+        if isinstance(cuts, CutSet):
+            # The CutSet gets the info too: that is where IterableDatasetWrapper looks for a pair's.
+            attach_dataloading_info([cuts, *cuts], ranks.rank, ranks.world_size)
+    return batch
+
+
+def duplicate(cut: Cut, number: int) -> Cut:
+    """Return a copy with ``_dup`` and the number after its id."""
     return copy.deepcopy(cut).with_id(mark_as_duplicate(number)(cut.id))

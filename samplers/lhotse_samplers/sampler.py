@@ -24,6 +24,9 @@ Self = TypeVar("Self", bound="PlannedSampler")
 class PlannedSampler(PlanCursor):
     """The base of :class:`SingleCutSampler` and :class:`CutPairsSampler`, which document the options."""
 
+    #: The limit that :func:`fit_to_memory` made this sampler with, if it did.
+    fitted_limit: float | None = None
+
     # What there is
 
     @property

@@ -89,6 +89,11 @@ def test_speakers_are_kept_apart_where_there_are_enough(tmp_path, speakers, reco
     assert kept_apart == "recordings" or are_apart(result, speaker)
 
 
+def test_excerpts_of_one_recording_stay_together(tmp_path):
+    cuts = [fastcopy(cut, custom={"excerpt_of": {"recording": i % 10, "start": i}}) for i, cut in enumerate(corpus())]
+    assert are_apart(split(CutSet.from_cuts(cuts), tmp_path, dev="10%"), lambda cut: cut.excerpt_of["recording"])
+
+
 def test_a_cut_that_names_nobody_is_not_held_out_among_speakers(tmp_path):
     result = split(corpus(120, speakers=20) + corpus(80, prefix="nobody"), tmp_path, dev="20%")
     assert result.kept_apart == "speakers" and all(map(speaker, result.parts["dev"]))

@@ -69,6 +69,10 @@ class StreamedInput:
     def differs_by_process(self) -> bool:
         return any(splits_itself(side) or process_seed(side) for side in self._sides)
 
+    @property
+    def is_endless(self) -> bool:
+        return is_endless(self._sides[0])
+
     def has_fixed_windows(self, buffer_size: int | None) -> bool:
         return True  # A stream is shuffled only within its windows.
 
@@ -125,7 +129,7 @@ class StreamedInput:
         return settings.sorts_files and len(self._sides) == 1
 
     def _windows(self, settings: Settings, epoch: int, size: int) -> Iterator[np.ndarray]:
-        examples = self._examples(settings, epoch)
+        examples = self.examples(settings, epoch)
         number = 0
         while len(window := np.fromiter(islice(examples, size), dtype=object)):
             if settings.shuffle:
@@ -133,7 +137,8 @@ class StreamedInput:
             yield window
             number += 1
 
-    def _examples(self, settings: Settings, epoch: int) -> Iterator[tuple[Cut, ...]]:
+    def examples(self, settings: Settings, epoch: int) -> Iterator[tuple[Cut, ...]]:
+        """Yield the items that pass the filters, in the stream's order."""
         self.rejected = 0
         recent_ids = None if repeats_ids(self._sides[0]) else _RecentIds()
         key = derive_key("stream", settings.seed, epoch)
@@ -261,6 +266,14 @@ def repeats_ids(node: Any) -> bool:
     """Whether a lazy CutSet was built to give the same ids again and again."""
     return any(
         isinstance(each, LazyInfiniteApproximateMultiplexer) or (isinstance(each, LazyRepeater) and each.preserve_id)
+        for each in _nodes(node)
+    )
+
+
+def is_endless(node: Any) -> bool:
+    """Whether a lazy CutSet was built to go on for ever."""
+    return any(
+        isinstance(each, LazyInfiniteApproximateMultiplexer) or (isinstance(each, LazyRepeater) and each.times is None)
         for each in _nodes(node)
     )
 

@@ -1,0 +1,1 @@
+"""Finding the limit that fits the memory: ``search`` runs ``trials`` of the ``worst_batches`` on all ranks."""
