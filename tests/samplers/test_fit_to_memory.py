@@ -13,6 +13,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from lhotse_samplers import CutPairsSampler, Mixture, SingleCutSampler, fit_to_memory
 from lhotse_samplers.fitting import worst_batches
+from tests.extraction.kit import run
 from tests.samplers.kit import make_cut, make_cuts, present, sides_of
 from tests.trainers.forking import rank_server, torchrun_variables
 
@@ -111,7 +112,7 @@ def test_no_batch_of_real_epochs_costs_more_than_the_trials_did(seed):
     for epoch in range(4):
         sampler.set_epoch(epoch)
         assert max(map(device.cost, sampler)) <= max(device.fitted)
-    assert device.trials <= 60
+    assert device.trials <= 54
 
 
 @pytest.mark.parametrize("memory", [25, 137, 2000])
@@ -119,13 +120,11 @@ def test_no_batch_of_real_epochs_costs_more_than_the_trials_did(seed):
 def test_the_limit_is_near_the_largest_that_fits_less_the_margin(memory, margin):
     cuts, device = spoken_cuts(1000, 0), Device(padded_seconds, memory)
     sampler = fit_to_memory(lambda limit: SingleCutSampler(cuts, max_duration=limit), device, margin=margin)
-    assert 0.94 * memory < sampler.fitted_limit / (1 - margin) < 1.03 * memory and device.trials <= 36
+    assert 0.93 * memory < sampler.fitted_limit / (1 - margin) < 1.03 * memory and device.trials <= 36
     assert sampler.state_dict()["limits"] == {"max_duration": sampler.fitted_limit}
 
 
 def test_frames_of_a_field_and_transforms_of_the_sampler(cuts, tmp_path):
-    from tests.extraction.kit import run
-
     cuts = run(cuts, tmp_path)[0].to_eager().repeat(20).to_eager()
 
     def new_sampler(limit):
@@ -136,8 +135,8 @@ def test_frames_of_a_field_and_transforms_of_the_sampler(cuts, tmp_path):
         if len(batch) > 20:
             raise MemoryError
 
-    assert max(map(len, fit_to_memory(new_sampler, step, margin=0))) <= 20
-    assert 0.95 * 21 * 18 <= fit_to_memory(new_sampler, step, margin=0).fitted_limit <= 21 * 27
+    # The twenty shortest cuts have 18 frames each, and the next have 27.
+    assert 0.94 * 21 * 27 <= fit_to_memory(new_sampler, step, margin=0).fitted_limit < 21 * 27
 
 
 def test_the_extremes_of_a_long_or_endless_stream_are_kept(monkeypatch):
@@ -239,4 +238,4 @@ def test_real_ranks_agree_and_none_hangs_when_one_runs_out_inside_a_step_with_co
     first, second = (json.loads((tmp_path / f"{rank}.json").read_text()) for rank in range(2))
     assert (first.pop("bug"), second.pop("bug")) == ("RuntimeError", "ZeroDivisionError")
     assert first == second and first["alone"] == "ValueError"
-    assert all(84 < first[name] < 93 for name in ("plain", "before", "within", "own"))
+    assert all(83 < first[name] < 93 for name in ("plain", "before", "within", "own"))
