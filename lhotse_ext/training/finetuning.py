@@ -1,8 +1,13 @@
 """What every ``finetune.py`` shares: a pretrained language model, its settings, and a run of transformers' Trainer."""
 
+import json
+import logging
+import math
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import torch
 
@@ -12,9 +17,13 @@ from lhotse_ext.errors import ConfigError
 from lhotse_ext.extras import require
 from lhotse_ext.files import writing_in
 from lhotse_ext.training.config import TrainingConfig
-from lhotse_ext.training.screening import Sampler, checked_loaders
+from lhotse_ext.training.memory import trial_step
+from lhotse_ext.training.ranks import join_ranks
+from lhotse_ext.training.screening import Sampler, open_loaders, with_sampler
 from lhotse_ext.training.tuning import Tuning, tuning
-from lhotse_samplers import CutPairsSampler, SingleCutSampler
+from lhotse_samplers import CutPairsSampler, ResumableDataLoader, SingleCutSampler, fit_to_memory
+
+_log = logging.getLogger(__name__)
 
 
 @dataclass(kw_only=True)
@@ -23,7 +32,9 @@ class FinetuningConfig(TrainingConfig):
 
     :param data_dir: what ``prepare.py`` wrote.
     :param mixture: the YAML file of a ``Mixture`` to train on.
-    :param max_tokens: the most ids in one rank's batch, padding included.
+    :param max_tokens: the most ids in one rank's batch, padding included. ``"auto"`` lets :func:`fit_to_memory`
+        find it, by trials that leave the weights and the random state as they were. A resumed run then keeps its
+        limit. On a CPU, where the system would kill a process that runs out, the trials estimate what they need.
     :param pack: join a batch's sequences into one row without padding.
     :param tune: what learns of the language model: nothing (``"frozen"``), low-rank additions to its linear layers
         (``"lora"``, which needs the extra ``lora``) or all of it (``"whole"``). The embeddings of new ids always learn.
@@ -32,7 +43,7 @@ class FinetuningConfig(TrainingConfig):
 
     data_dir: Path
     mixture: Path | None = None
-    max_tokens: int = 2000
+    max_tokens: int | Literal["auto"] = 2000
     pack: bool = False
     tune: Tuning = "whole"
     lora_rank: int = 16
@@ -101,15 +112,28 @@ def finetune(
     language_model = model if language_model is None else language_model
     if config.pack:
         prepare_for_packing(language_model)
-    sampler = _new_sampler(cuts, config.max_tokens, pack=config.pack, shuffle=True, seed=config.seed)
-    validation = None
-    if dev_cuts is not None:
-        validation = (dev_dataset or dataset, _new_sampler(dev_cuts, config.max_tokens, pack=config.pack))
+    new_sampler = partial(_new_sampler, cuts, pack=config.pack, shuffle=True, seed=config.seed)
+    new_dev_sampler = partial(_new_sampler, dev_cuts, pack=config.pack)
+    checkpoint, limit = last_checkpoint(config.output_dir), config.max_tokens
+    if limit == "auto" and checkpoint:
+        limit = _saved_limit(Path(checkpoint))
+    # The unusable cuts must be known before the search for a limit, and any limit will do for finding them.
+    first_limit = FinetuningConfig.max_tokens if limit == "auto" else limit
+    validation = None if dev_cuts is None else (dev_dataset or dataset, new_dev_sampler(first_limit))
 
-    with checked_loaders(dataset, sampler, config, validation=validation) as (loader, dev_loader):
+    with join_ranks(config.device) as ranks:
+        loader, dev_loader, _ = open_loaders(
+            dataset, new_sampler(first_limit), config, ranks, validation, loaders_count=True
+        )
         with tuning(language_model, config.tune, config.lora_rank, new_ids):
             if not any(weight.requires_grad for weight in model.parameters()):
                 raise ConfigError("With tune=frozen, this model has no weights to train. Set tune to lora or whole.")
+            language_model.config.use_cache = False
+            if limit == "auto":
+                step = partial(trial_step, model.to(ranks.device).train(), dataset, ranks, config.precision)
+                limit = _fitted_limit(loader, new_sampler, step)
+                loader = with_sampler(loader, new_sampler(limit))
+                dev_loader = None if dev_loader is None else with_sampler(dev_loader, new_dev_sampler(limit))
             trainer = FinetuningTrainer(
                 model=model,
                 args=_training_arguments(config, dev_loader is not None, arguments),
@@ -118,8 +142,8 @@ def finetune(
                 eval_loader=dev_loader,
                 keep_weights=config.keep_weights,
             )
-            trainer.train(resume_from_checkpoint=last_checkpoint(config.output_dir))
-        language_model.config.use_cache = True  # Trainer turns it off, and generation is slow without it.
+            trainer.train(resume_from_checkpoint=checkpoint)
+        language_model.config.use_cache = True  # Generation is slow without it.
         if trainer.is_world_process_zero():
             with writing_in(folder):
                 model.save_pretrained(folder)
@@ -127,10 +151,30 @@ def finetune(
         trainer.accelerator.wait_for_everyone()
 
 
-def _new_sampler(cuts: Any, limit: int, **options: Any) -> Sampler:
+def _new_sampler(cuts: Any, limit: Any, **options: Any) -> Sampler:
     if isinstance(cuts, tuple):
         return CutPairsSampler(*cuts, max_target_tokens=limit, **options)
     return SingleCutSampler(cuts, max_tokens=limit, **options)
+
+
+def _fitted_limit(
+    loader: ResumableDataLoader, new_sampler: Callable[[int], Sampler], step: Callable[[Any], None]
+) -> int:
+    def usable_sampler(limit: float) -> Any:
+        return with_sampler(loader, new_sampler(math.ceil(limit))).sampler
+
+    return math.ceil(fit_to_memory(usable_sampler, step).fitted_limit)
+
+
+def _saved_limit(checkpoint: Path) -> int:
+    path = checkpoint / "sampler_state.json"
+    try:
+        limits = json.loads(path.read_bytes())["limits"]
+        limit = limits.get("max_tokens") or limits["max_target_tokens"]
+    except (OSError, ValueError, LookupError) as error:
+        raise ConfigError(f"Cannot read the run's limit from {path} ({error}). Set max_tokens to a number.") from error
+    _log.info(f"The resumed run keeps max_tokens={limit}. To change that, give a number.")
+    return limit
 
 
 def _training_arguments(config: FinetuningConfig, validate: bool, others: dict[str, Any]) -> Any:

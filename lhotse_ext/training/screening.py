@@ -130,7 +130,12 @@ def open_loaders(
         if len(still_sampled) > usable:
             raise _mostly_lost([Rejection(each.id, each.reason) for each in still_sampled], len(still_sampled), usable)
         share = total / ranks.world_size / max(config.num_workers, 1)
-        guarded = _Guarded(dataset, still_sampled, LostCuts(config, share) if loaders_count else None)
+        guarded = _Guarded(
+            dataset,
+            set(problems) - set(still_sampled),
+            still_sampled,
+            LostCuts(config, share) if loaders_count else None,
+        )
         on_gpu = ranks.device.type == "cuda"
         loader = ResumableDataLoader(guarded, sampler, num_workers=config.num_workers, pin_memory=on_gpu)
         return loader, usable
@@ -142,6 +147,13 @@ def open_loaders(
         validation[0].models.merge(dataset.models)
         dev_loader, _ = open_one(*validation, "unusable_validation.jsonl", None)
     return Loaders(loader, dev_loader, LostCuts(config, total))
+
+
+def with_sampler(loader: ResumableDataLoader, sampler: Sampler) -> ResumableDataLoader:
+    """One of :func:`open_loaders`' loaders with another sampler of the same cuts, less the same unusable ones."""
+    guarded: Any = loader.dataset
+    sampler = _exclude(guarded.excluded, sampler)
+    return ResumableDataLoader(guarded, sampler, num_workers=loader.num_workers, pin_memory=loader.pin_memory)
 
 
 def _find_problems(
@@ -221,10 +233,15 @@ def _left_out_before(problems: list[_Problem], report: Path) -> set[_Problem]:
 
 
 class _Guarded:
-    """A dataset that is never given the cuts of ``unusable``, and that reports the cuts which it drops to ``lost``."""
+    """A dataset that is never given the cuts of ``unusable``, and that reports the cuts which it drops to ``lost``.
 
-    def __init__(self, dataset: CutDataset, unusable: list[_Problem], lost: LostCuts | None) -> None:
-        self._dataset, self._lost = dataset, lost
+    :ivar excluded: the other unusable cuts, which were taken out of the sampler.
+    """
+
+    def __init__(
+        self, dataset: CutDataset, excluded: set[_Problem], unusable: list[_Problem], lost: LostCuts | None
+    ) -> None:
+        self._dataset, self.excluded, self._lost = dataset, excluded, lost
         self._reasons = {(each.corpus, each.id): each.reason for each in unusable}
 
     def __getattr__(self, name: str) -> Any:

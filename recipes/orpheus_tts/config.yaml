@@ -29,7 +29,7 @@ finetune:
   output_dir: exp/orpheus_finetuned
   epochs: 1
   learning_rate: 5.0e-5
-  max_tokens: 2000
+  max_tokens: 2000  # Or auto: the most that fit the memory.
   max_length: 8192
   mask_prompt: false
   pack: false

@@ -1,6 +1,7 @@
 """Frozen weights, LoRA, and :func:`finetune` with them."""
 
 import copy
+import json
 import os
 import signal
 from pathlib import Path
@@ -11,7 +12,7 @@ from lhotse import CutSet
 from transformers import AutoModelForCausalLM, PreTrainedTokenizerFast
 
 from lhotse_ext import ConfigError, OrpheusDataset
-from lhotse_ext.training import FinetuningConfig, extend_vocabulary, finetune, tuning
+from lhotse_ext.training import FinetuningConfig, extend_vocabulary, finetune, memory, tuning
 from tests.spoken import coded, tiny_llama, tokenizer
 from tests.trainers import forking
 
@@ -98,3 +99,39 @@ def test_a_checkpoint_holds_no_frozen_weights_and_resumes_only_its_own_model(fol
     for settings in ({"tune": "whole"}, {"tune": "frozen"}, {"lora_rank": 3}, {"model": other}):
         with pytest.raises(ConfigError, match="is of another model"):
             run(folder, "run", pack=True, **settings)
+
+
+def saved_limit(output_dir):
+    return json.loads(max(output_dir.glob("checkpoint-*/sampler_state.json")).read_text())["limits"]["max_tokens"]
+
+
+def with_room_for(tokens):
+    def refuse_more(model, arguments, inputs):
+        if inputs["input_ids"].numel() > tokens:
+            raise torch.OutOfMemoryError
+
+    model = tiny_llama(TEXT_SIZE, attention_dropout=0.1)
+    model.register_forward_pre_hook(refuse_more, with_kwargs=True)
+    return model
+
+
+def test_auto_trains_as_its_limit_would_and_keeps_it_on_a_resume(folder):
+    too_long = coded(folder, "long", "", 200, "own", 2, 16)  # It has no text, so its length must not count.
+    too_long.num_tokens = 410
+    (CutSet.from_file(folder / "cuts.jsonl").to_eager() + CutSet([too_long])).to_file(folder / "cuts.jsonl")
+    settings = {"tune": "whole", "bad_cuts": "skip"}
+    run(folder, "auto", with_room_for(100), max_tokens="auto", max_steps=2, **settings)
+    assert 80 <= (limit := saved_limit(folder / "auto")) <= 100
+    resumed = run(folder, "auto", with_room_for(1000), max_tokens="auto", max_steps=4, **settings)
+    assert resumed == run(folder, "number", with_room_for(100), max_tokens=limit, max_steps=4, **settings)
+    with pytest.raises(ValueError, match="clip11"):
+        run(folder, "none", with_room_for(31), max_tokens="auto", **settings)
+
+
+def test_auto_leaves_room_for_the_optimiser_in_the_main_memory(folder, monkeypatch):
+    monkeypatch.setattr(memory, "_free_memory", lambda: 2_000_000)
+    run(folder, "alone", max_tokens="auto", max_steps=1, tune="whole")
+    model = tiny_llama(TEXT_SIZE)
+    model.idle = torch.nn.Parameter(torch.zeros(125_000))  # AdamW's averages of it take half of the memory.
+    run(folder, "crowded", model, max_tokens="auto", max_steps=1, tune="whole")
+    assert 0.3 < saved_limit(folder / "crowded") / saved_limit(folder / "alone") < 0.7
