@@ -15,7 +15,6 @@ from lhotse_ext.datasets.batching import CutDataset
 from lhotse_ext.datasets.token_dataset import prepare_for_packing
 from lhotse_ext.errors import ConfigError
 from lhotse_ext.extras import require
-from lhotse_ext.files import writing_in
 from lhotse_ext.training.config import TrainingConfig
 from lhotse_ext.training.memory import trial_step
 from lhotse_ext.training.ranks import join_ranks
@@ -144,11 +143,7 @@ def finetune(
             )
             trainer.train(resume_from_checkpoint=checkpoint)
         language_model.config.use_cache = True  # Generation is slow without it.
-        if trainer.is_world_process_zero():
-            with writing_in(folder):
-                model.save_pretrained(folder)
-                tokenizer.save_pretrained(folder)
-        trainer.accelerator.wait_for_everyone()
+        trainer.save_result(folder, tokenizer)
 
 
 def _new_sampler(cuts: Any, limit: Any, **options: Any) -> Sampler:

@@ -66,7 +66,7 @@ def train(
         say = _log.info if ranks.rank == 0 else _log.debug
         sampler.set_epoch(0)
         step, dropped = folder.restore(keep_weights=config.keep_weights)
-        best = BestWeights(config, model, writes=ranks.rank == 0) if word_errors and validation else None
+        best = BestWeights(config, model, writes=ranks.rank == 0) if word_errors else None
         if step:
             say(f"Resuming from {folder.checkpoint} after step {step}.")
 
@@ -102,7 +102,7 @@ def train(
         _check_learning(records, step)
         ranks.gather(None)  # No rank returns before the checkpoint is there.
         say(f"Done after step {step}, with {dropped} cut(s) dropped from batches. See {folder.checkpoint}.")
-        if best and (score := best.restore()):
+        if best and validation and (score := best.restore()):
             say(f"The best model is that of step {score.step}, with a validation word error rate of {score.wer:.2%}.")
         return records
 

@@ -8,6 +8,7 @@ import torch
 from transformers import PreTrainedModel
 
 from lhotse_ext.errors import ConfigError
+from lhotse_ext.files import writing_in
 from lhotse_ext.training.checkpoints import read_weights, write_weights
 from lhotse_ext.training.tuning import trained_state
 from lhotse_samplers.trainers.huggingface import ResumableTrainer
@@ -22,6 +23,23 @@ class FinetuningTrainer(ResumableTrainer):
     """
 
     model: Any
+
+    def __init__(self, **options: Any) -> None:
+        super().__init__(**options)
+        if (self.is_fsdp_enabled or self.is_deepspeed_enabled) and not self._is_saved_whole():
+            raise ConfigError("Only a plain language model with tune=whole can be sharded. Turn FSDP or DeepSpeed off.")
+
+    def save_result(self, folder: Path, tokenizer: Any) -> None:
+        """Save the finished model for ``from_pretrained``. Every rank must call this."""
+        with writing_in(folder):
+            if self._is_saved_whole():
+                self.save_model(str(folder))
+            elif self.args.should_save:
+                self.model.save_pretrained(folder)
+            if self.args.should_save:
+                tokenizer.save_pretrained(folder)
+                (folder / "training_args.bin").unlink(missing_ok=True)  # It holds this machine's paths.
+        self.accelerator.wait_for_everyone()
 
     def _is_saved_whole(self) -> bool:
         return isinstance(self.model, PreTrainedModel) and all(each.requires_grad for each in self.model.parameters())

@@ -41,9 +41,13 @@ def word_errors(tokenizer: Any, model: Any, batch: dict) -> tuple[int, int]:
     # A label begins with its language, its task and no-timestamps; for an English-only model, with the last alone.
     prompt_length = labels[0].tolist().index(tokenizer.convert_tokens_to_ids("<|notimestamps|>")) + 1
     prompts = torch.nn.functional.pad(labels[:, :prompt_length], (1, 0), value=model.config.decoder_start_token_id)
-    # Whisper's own generate() builds the prompts itself, and fails on a folder that lacks its tables of languages.
+    # Whisper's own generate() builds the prompts itself, and is made for long recordings.
     heard = GenerationMixin.generate(
-        model, batch["input_features"], decoder_input_ids=prompts, max_length=model.config.max_target_positions
+        model,
+        batch["input_features"],
+        attention_mask=torch.ones_like(batch["input_features"][:, 0]),
+        decoder_input_ids=prompts,
+        max_length=model.config.max_target_positions,
     )
     tags = [tokenizer.convert_ids_to_tokens(row) for row in prompts.tolist()]
     languages = [row[1].strip("<|>") if "<|transcribe|>" in row else "en" for row in tags]
