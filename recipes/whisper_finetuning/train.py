@@ -51,7 +51,10 @@ def word_errors(tokenizer: Any, model: Any, batch: dict) -> tuple[int, int]:
     )
     tags = [tokenizer.convert_ids_to_tokens(row) for row in prompts.tolist()]
     languages = [row[1].strip("<|>") if "<|transcribe|>" in row else "en" for row in tags]
-    texts = (tokenizer.batch_decode(ids, skip_special_tokens=True) for ids in (labels, heard))
+    texts = (
+        tokenizer.batch_decode(ids, skip_special_tokens=True, clean_up_tokenization_spaces=False)
+        for ids in (labels, heard)
+    )
     counts = error_rates(*texts, languages)
     return counts.word_errors, counts.words
 
