@@ -42,6 +42,7 @@ from lhotse_ext.extractors import (
 )
 from lhotse_ext.extractors.registry import decoder_for, publishable
 from lhotse_ext.faults.leaks import HeldOut
+from lhotse_ext.reshaping.merging import merge
 from lhotse_ext.reshaping.splitting import Split, split
 from lhotse_ext.store.fields import load_field
 from lhotse_ext.store.mixtures import read_mixture
@@ -99,6 +100,7 @@ __all__ = [
     "import_speech_to_speech",
     "load_field",
     "low_frame_rate",
+    "merge",
     "prepare",
     "prepare_for_packing",
     "publishable",

@@ -5,7 +5,7 @@ from typing import Any
 
 import click
 
-from lhotse_ext.cli import align, analyze, demo, exchange, extract, plan, prepare, score, split
+from lhotse_ext.cli import align, analyze, demo, exchange, extract, merge, plan, prepare, score, split
 from lhotse_ext.errors import ConfigError, DataError
 from lhotse_ext.terminal import echo, print_log, printable
 
@@ -44,6 +44,7 @@ for command in (
     align.align,
     analyze.analyze,
     split.split,
+    merge.merge,
     plan.plan,
     score.score,
     exchange.export,

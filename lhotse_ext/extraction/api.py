@@ -12,7 +12,6 @@
 
 import logging
 import os
-import re
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
@@ -30,11 +29,12 @@ from lhotse_ext.extraction.left_out import with_rejected_parts
 from lhotse_ext.extraction.progress import Summary
 from lhotse_ext.extraction.reports import JoinedReports, Report, Reports
 from lhotse_ext.extraction.share import Share
+from lhotse_ext.extraction.taking_over import continuing_carried
 from lhotse_ext.extractors import ModelExtractor
 from lhotse_ext.extractors.stock import as_model_extractor
 from lhotse_ext.files import UNWRITABLE, cannot_write, user_path
 from lhotse_ext.store.fields import check_name
-from lhotse_ext.store.folder import read_fields
+from lhotse_ext.store.folder import check_part_name, read_fields
 from lhotse_ext.store.provenance import Provenance
 from lhotse_ext.terminal import echo
 from lhotse_samplers.ranks import Rank, find_rank
@@ -85,7 +85,8 @@ def extract(
 ) -> Any:
     """Compute named fields for every cut in one pass, and store them in ``output_dir``.
 
-    Calling it again computes only what is missing. A cut whose audio cannot be used is left out and listed in
+    Calling it again computes only what is missing. Arrays that the cuts carry from the same model are copied, if
+    their audio and span are still the same. A cut whose audio cannot be used is left out and listed in
     ``output_dir/rejected.jsonl``.
 
     :param cuts: a CutSet, or CutSets by part, such as ``prepare(...).parts``. A lazy one must give the same cuts
@@ -133,6 +134,9 @@ def launch(
         model, stored = models.get(field), Provenance(entries)
         if isinstance(model, ModelExtractor) and (not options.overwrite or stored.model == model.config.model):
             models[field] = model.continuing(stored)
+    for field, model in models.items():
+        if isinstance(model, ModelExtractor) and field not in existing:
+            models[field] = continuing_carried(model, parts.values())
     with runner_for(models, options.batch_duration, options.num_jobs, options.executor, rank) as runner:
         job = Job(folder, runner.provenance(), rank.world_size)
         for name, provenance in job.wanted.items():
@@ -180,8 +184,7 @@ def _check_call(parts: Mapping[str, Any], extractors: Any) -> None:
     for part, cuts in parts.items():
         if not isinstance(cuts, CutSet):
             raise ConfigError(f"cuts must be a CutSet, not {type(cuts).__name__}. Use prepare() or CutSet.from_file().")
-        if not isinstance(part, str) or not re.fullmatch(r"[\w.-]*", part):
-            raise ConfigError(f"The part name {part!r} becomes a file name: use letters, digits, '_', '-' and '.'.")
+        check_part_name(part)
     if not isinstance(extractors, Mapping) or not extractors:
         raise ConfigError('extractors must name at least one field, as in {"snac": SnacExtractor()}.')
     for name in extractors:

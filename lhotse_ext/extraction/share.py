@@ -69,11 +69,12 @@ class Share:
 
         keys = keys_of(self.stamps)
         recognised = is_among(keys, np.frombuffer(outcome.recognised, KEY))
-        computed = self._unfinished & ~recognised & ~is_among(keys, pack_keys(outcome.failures))
+        taken_over = is_among(keys, np.frombuffer(outcome.taken_over, KEY))
+        computed = self._unfinished & ~recognised & ~taken_over & ~is_among(keys, pack_keys(outcome.failures))
         summary.computed, summary.sharing = int(computed.sum()), int((computed & ~to_do).sum())
         summary.computed_seconds = float(durations[computed & to_do].sum())
-        summary.recognised = int(recognised.sum())
-        summary.skipped = int((self._has_audio & ~self._unfinished).sum()) + summary.recognised
+        summary.recognised, summary.taken_over = int(recognised.sum()), int(taken_over.sum())
+        summary.skipped = int((self._has_audio & ~self._unfinished).sum()) + summary.recognised + summary.taken_over
         summary.without_audio = int((~self._has_audio).sum())
         summary.devices = outcome.devices
 

@@ -12,7 +12,6 @@ from collections.abc import Callable, Generator, Iterable, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import closing
 from dataclasses import dataclass, replace
-from pathlib import Path
 
 import numpy as np
 import soundfile
@@ -21,6 +20,7 @@ from lhotse.cut import Cut
 from lhotse_ext.audio.cut_audio import read_cut
 from lhotse_ext.errors import ConfigError, DataError
 from lhotse_ext.extraction.job import Job
+from lhotse_ext.extraction.taking_over import carried_arrays
 from lhotse_ext.extractors import ModelExtractor
 from lhotse_ext.extractors.stock import StockExtractor
 from lhotse_ext.files import replacing
@@ -61,10 +61,12 @@ class Clip:
 
     :param samples: the audio at each rate that is needed.
     :param digest: a digest of the samples at the cut's own rate.
+    :param carried: by field, the arrays that the cut came with and that are still right. They need no samples.
     """
 
     samples: dict[int, np.ndarray]
     digest: str
+    carried: dict[str, np.ndarray]
 
 
 @dataclass
@@ -73,16 +75,19 @@ class WorkerOutcome:
 
     :param failures: the reason why a cut could not be extracted, by its key.
     :param recognised: the keys whose samples turned out to have all their arrays already, as bytes end to end.
+    :param taken_over: likewise, those whose cuts came with all the arrays that they lacked.
     :param devices: what the models ran on.
     """
 
     failures: dict[str, str] = dataclasses.field(default_factory=dict)
     recognised: bytearray = dataclasses.field(default_factory=bytearray)
+    taken_over: bytearray = dataclasses.field(default_factory=bytearray)
     devices: set[str] = dataclasses.field(default_factory=set)
 
     def add(self, other: "WorkerOutcome") -> None:
         self.failures |= other.failures
         self.recognised += other.recognised
+        self.taken_over += other.taken_over
         self.devices |= other.devices
 
 
@@ -125,7 +130,7 @@ class Worker:
 
         with (
             closing(_Output(self._job, self._extractors)) as output,
-            closing(_read_ahead(self._job.folder, items, self._rates)) as clips,
+            closing(_read_ahead(self._job, items, self._rates)) as clips,
         ):
             for given, clip in clips:
                 if isinstance(clip, DataError):
@@ -134,7 +139,7 @@ class Worker:
                     continue
                 for key in filter(None, (given.undigested, given.key)):
                     output.note_digest(key, clip.digest)
-                item = self._still_to_do(given, clip, outcome)
+                item = _take_over(self._still_to_do(given, clip, outcome), clip, output, outcome)
                 if not item.fields:
                     advance(item.cut.duration)
                     continue
@@ -190,8 +195,18 @@ class Worker:
         return self._encode(field, rate, batch[:half], failures) + self._encode(field, rate, batch[half:], failures)
 
 
+def _take_over(item: Item, clip: Clip, output: "_Output", outcome: WorkerOutcome) -> Item:
+    """Write the arrays that the cut came with, and give ``item`` without their fields."""
+    if not (arrays := [(field, item.key, clip.carried[field]) for field in item.fields if field in clip.carried]):
+        return item
+    output.write(arrays)
+    if len(arrays) == len(item.fields):
+        outcome.taken_over += bytes.fromhex(item.key)
+    return replace(item, fields=tuple(field for field in item.fields if field not in clip.carried))
+
+
 def _read_ahead(
-    folder: Path, items: Iterable[Item], rates: Mapping[str, int | None]
+    job: Job, items: Iterable[Item], rates: Mapping[str, int | None]
 ) -> Generator[tuple[Item, Clip | DataError], None, None]:
     """Each item in order, with its audio or with the reason why there is none.
 
@@ -207,17 +222,20 @@ def _read_ahead(
             while queue and (seconds > _AHEAD_SECONDS or len(queue) >= _AHEAD_CLIPS):
                 seconds -= queue[0][0].cut.duration
                 yield queue[0][0], queue.popleft()[1].result()
-            queue.append((item, pool.submit(_read, folder, item, {rates[field] for field in item.fields})))
+            queue.append((item, pool.submit(_read, job, item, rates)))
         while queue:
             yield queue[0][0], queue.popleft()[1].result()
     finally:
         pool.shutdown(wait=False, cancel_futures=True)
 
 
-def _read(folder: Path, item: Item, rates: set[int | None]) -> Clip | DataError:
+def _read(job: Job, item: Item, rates: Mapping[str, int | None]) -> Clip | DataError:
     cut = item.cut
+    carried, known_digest = carried_arrays(cut, job, item.fields)
+    if known_digest and len(carried) == len(item.fields):
+        return Clip({}, known_digest, carried)
     own_rate = cut.sampling_rate if cut.has_recording else 0  # Without a recording, read_cut gives the reason.
-    needed = {rate or own_rate for rate in rates}
+    needed = {rates[field] or own_rate for field in item.fields if field not in carried}
     if needs_rendering(cut):
         needed.add(own_rate)
     digest = SampleDigest(own_rate)
@@ -230,11 +248,11 @@ def _read(folder: Path, item: Item, rates: set[int | None]) -> Clip | DataError:
     except Exception as error:  # This is not the audio's fault, so the run ends instead of rejecting cut after cut.
         raise DataError(f"Reading cut {cut.id!r} failed with {error!r}. Finished cuts are kept: run again.") from error
     if needs_rendering(cut):
-        path = rendered_path(folder, item.stamp.base)
+        path = rendered_path(job.folder, item.stamp.base)
         path.parent.mkdir(parents=True, exist_ok=True)
         with replacing(path) as scratch:
             soundfile.write(scratch, samples[own_rate], own_rate, "FLOAT", format="WAV")
-    return Clip(samples, str(digest))
+    return Clip(samples, str(digest), carried)
 
 
 class _Output:

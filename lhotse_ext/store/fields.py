@@ -142,20 +142,42 @@ def _load(cut: Cut, name: str, pad_value: float | None, read: _Reader) -> np.nda
     if array.storage_type != _STORAGE_TYPE:
         refuse_commands(array)
         return cut.load_custom(name)
+    return _read(array, rows, read, f"Field {name!r} of cut {cut.id!r}")
 
+
+def load_whole(array: Array, label: str) -> np.ndarray:
+    """All of a stored array, whatever part of it a cut spans.
+
+    :param label: what errors call it.
+    """
+    if array.storage_type != _STORAGE_TYPE:
+        refuse_commands(array)
+        return array.load()
+    return _read(array, slice(None), read_array, label)
+
+
+def arrays_of(cut: Cut) -> dict[str, Array]:
+    """The stored array of each field of a plain cut."""
+    custom = cut.custom or {}
+    fields = {name: custom[name] for name in custom if isinstance(custom.get(f"{name}_info"), dict)}
+    arrays = {name: each.array if isinstance(each, TemporalArray) else each for name, each in fields.items()}
+    return {name: array for name, array in arrays.items() if isinstance(array, Array)}
+
+
+def _read(array: Array, rows: slice, read: _Reader, label: str) -> np.ndarray:
     path = array.storage_path
     try:
         return read(path, array.storage_key, array.shape, rows)
     except FileNotFoundError as error:
         raise MissingShardError(
-            f"Field {name!r} of cut {cut.id!r} is in {path}, which does not exist. If the folder was moved, run "
+            f"{label} is in {path}, which does not exist. If the folder was moved, run "
             "`lhotse-ext relocate NEW_FOLDER`; otherwise run the extraction again to restore the file."
         ) from error
     except (OSError, KeyError, RuntimeError) as error:
         if getattr(error, "errno", None):  # The system has failed, as with too many open files, not the shard.
             raise
         raise DamagedShardError(
-            f"Field {name!r} of cut {cut.id!r} is damaged ({error}). "
+            f"{label} is damaged ({error}). "
             f"Delete {path} and run the extraction again: only what that file held is computed."
         ) from error
 

@@ -31,6 +31,11 @@ def manifest_path(output_dir: Path, part: str) -> Path:
     return output_dir / f"{part_name('cuts', part)}.jsonl.gz"
 
 
+def check_part_name(part: object) -> None:
+    if not isinstance(part, str) or not re.fullmatch(r"[\w.-]*", part):
+        raise ConfigError(f"The part name {part!r} becomes a file name: use letters, digits, '_', '-' and '.'.")
+
+
 def part_of(manifest: Path) -> str:
     """The reverse of :func:`manifest_path`."""
     return manifest.name.removeprefix("cuts").removesuffix(".jsonl.gz").removeprefix("_")

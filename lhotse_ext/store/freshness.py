@@ -4,7 +4,7 @@ import threading
 import time
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import suppress
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from pathlib import Path
 
 import numpy as np
@@ -17,11 +17,21 @@ from xxhash import xxh3_128
 from lhotse_ext.audio.cut_audio import read_cut
 from lhotse_ext.errors import ConfigError, DataError, Rejection
 from lhotse_ext.store.folder import manifest_path
-from lhotse_ext.store.keys import RECORD, SampleDigest, all_records, digests_folder, is_offline, stamp_of, unpack_key
+from lhotse_ext.store.keys import (
+    RECORD,
+    SampleDigest,
+    Stamp,
+    all_records,
+    digests_folder,
+    is_offline,
+    stamp_of,
+    unpack_key,
+)
 from lhotse_ext.store.manifests import Row, manifest_rows
 from lhotse_ext.store.parts import split_of
 
 _LOADING = threading.Lock()
+_RECORDS: dict[Path, tuple[int, np.ndarray, np.ndarray]] = {}  # By folder: a version, the sorted keys, their digests.
 _VERDICT_BYTES, _VERDICT_PLACES = 8, 1 << 24
 
 
@@ -37,8 +47,7 @@ def audio_changed(cut: Cut, field: str) -> bool:
         return False
     folder, stored_key = _folder_of(array.storage_path), array.storage_key
     stamp = stamp_of(cut, folder, time.time_ns())
-    # An array may be stored under the base of its stamp alone.
-    if stamp.key == stored_key or (stamp.base == stored_key and stamp.changed <= written_at(Path(array.storage_path))):
+    if _is_stored_under(array, stamp):
         return False
     then = digests_of(folder, stored_key)
     if not then or then & digests_of(folder, stamp.key):
@@ -52,6 +61,50 @@ def audio_changed(cut: Cut, field: str) -> bool:
     if not is_offline(cut):
         verdict.remember()
     return False
+
+
+def _is_stored_under(array: Array, stamp: Stamp) -> bool:
+    """An array may also be stored under the base of its stamp alone."""
+    key = array.storage_key
+    return key == stamp.key or (key == stamp.base and stamp.changed <= written_at(Path(array.storage_path)))
+
+
+class PresentAudio:
+    """Proves that arrays were computed from exactly the samples that a plain cut has now.
+
+    This is stricter than :func:`audio_changed`, which gives a cut the benefit of any doubt.
+    """
+
+    def __init__(self, cut: DataCut) -> None:
+        self._cut = cut
+
+    def digest_if_it_made(self, array: Array) -> str | None:
+        """The digest of the cut's samples, or None without proof. Files that were left alone are seldom read."""
+        if array.storage_type != "numpy_hdf5" or not self._cut.has_recording:
+            return None
+        folder, then = _folder_of(array.storage_path), digests_behind(array)
+        stamp = stamp_of(self._cut, folder, time.time_ns())
+        if _is_stored_under(array, stamp):
+            return min(then) if then else self._digest
+        if known := then & digests_of(folder, stamp.key):
+            return min(known)
+        return self._digest if then and self._digest in then else None
+
+    @cached_property
+    def _digest(self) -> str | None:
+        digest = SampleDigest(self._cut.sampling_rate)
+        try:
+            read_cut(self._cut, [], on_block=digest.add)
+        except DataError:  # Audio that cannot be read proves nothing.
+            return None
+        return str(digest)
+
+
+def digests_behind(array: Array) -> set[str]:
+    """What its extraction has recorded of the samples that an array was computed from."""
+    return (
+        digests_of(_folder_of(array.storage_path), array.storage_key) if array.storage_type == "numpy_hdf5" else set()
+    )
 
 
 class _Verdict:
@@ -86,7 +139,7 @@ def recorded_digest(cut: Cut, field: str) -> str | None:
     """The digest of the samples that ``field`` was computed from, if it is known and the cut is still whole."""
     if (array := _array_of_whole_cut(cut, field)) is None:
         return None
-    return min(digests_of(_folder_of(array.storage_path), array.storage_key), default=None)
+    return min(digests_behind(array), default=None)
 
 
 def samples_differ(cut: Cut, digests: set[str]) -> bool:
@@ -107,7 +160,7 @@ def digests_of(folder: Path, key: str) -> set[str]:
     try:
         packed = np.bytes_(bytes.fromhex(key))
         with _LOADING:
-            keys, digests = _records(folder, digests_folder(folder).stat().st_mtime_ns)
+            keys, digests = _records(folder)
     except (OSError, ValueError):  # There are none, or the array came with its corpus and its key is not one of ours.
         return set()
     found = digests[np.searchsorted(keys, packed, "left") : np.searchsorted(keys, packed, "right")]
@@ -174,9 +227,11 @@ def _folder_of(shard: str) -> Path:
     return Path(shard).parent.parent.parent
 
 
-@lru_cache(4)
-def _records(folder: Path, version: int) -> tuple[np.ndarray, np.ndarray]:
-    """All the keys of a folder in order, and their digests."""
-    records = np.concatenate([np.empty(0, RECORD), *all_records(folder)])
-    order = np.argsort(records["key"])
-    return records["key"][order], records["digest"][order]
+def _records(folder: Path) -> tuple[np.ndarray, np.ndarray]:
+    """All the keys of a folder in order, and their digests. A manifest may mix the cuts of any number of folders."""
+    version = digests_folder(folder).stat().st_mtime_ns
+    if folder not in _RECORDS or _RECORDS[folder][0] != version:
+        records = np.concatenate([np.empty(0, RECORD), *all_records(folder)])
+        order = np.argsort(records["key"])
+        _RECORDS[folder] = version, records["key"][order], records["digest"][order]
+    return _RECORDS[folder][1:]
