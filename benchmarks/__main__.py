@@ -19,6 +19,7 @@ BENCHMARKS = {
     "preparing": 1,
     "packed_corpora": 1,
     "bookkeeping": 1,
+    "around_the_model": 1,
     "splitting": 1,
     "sampling": 1,
     "sampling.mixtures": 1,

@@ -1,9 +1,8 @@
 """Finding the arrays that cuts bring from another dataset, so that a new folder copies them and runs no model."""
 
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import suppress
 from itertools import islice
-from pathlib import Path
 
 import numpy as np
 from lhotse import CutSet
@@ -33,7 +32,7 @@ def carried_arrays(cut: Cut, job: Job, fields: Collection[str]) -> tuple[dict[st
         wanted = Provenance(job.wanted[field])
         for name, array in arrays.items():
             made_by = Provenance.of(cut, name)
-            is_own = Path(array.storage_path or "").parent == job.shard_folder(field)  # The folder finds those itself.
+            is_own = str(array.storage_path).startswith(f"{job.folder / 'shards'}")  # The folder finds those itself.
             if field in carried or is_own or made_by.differences(wanted) or difference(made_by, wanted):
                 continue
             if proof := audio.digest_if_it_made(array):
@@ -45,6 +44,7 @@ def carried_arrays(cut: Cut, job: Job, fields: Collection[str]) -> tuple[dict[st
 
 def continuing_carried(model: ModelExtractor, parts: Iterable[CutSet]) -> ModelExtractor:
     """``model`` in the precision that its default had on the device where the first cuts got their arrays."""
+    parts = [cuts for cuts in parts if not isinstance(cuts.data, Iterator)]  # Looking would use one up.
     with suppress(*UNREADABLE):  # Listing the cuts will report it.
         for cut in (cut for cuts in parts for cut in islice(cuts, 1) if isinstance(cut, DataCut)):
             for stored in (Provenance.of(cut, name) for name in arrays_of(cut)):

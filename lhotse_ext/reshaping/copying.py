@@ -135,6 +135,8 @@ def _load(entry: Row, label: str) -> np.ndarray:
         )
     except (DataError, ConfigError):
         raise
+    except ImportError as error:
+        raise ConfigError(f"Lhotse needs another package to read {entry['storage_type']}: {error}") from error
     except (*UNREADABLE, RuntimeError) as error:
         raise DataError(f"{label} cannot be read ({error!r:.200}). Restore it, or take it off the cut.") from error
     if not (values.ndim and values.size and values.dtype.kind in "biuf"):
@@ -166,7 +168,7 @@ class AudioCopier:
 
     def copy(self, cut: Cut, row: Row) -> None:
         """:raises DataError: some of the cut's audio is missing."""
-        offsets = {}
+        offsets: dict[int, int | None] = {}
         if self._with_audio:
             refuse_commands(row)
             for track, entry in tracks_of(cut, row):

@@ -14,13 +14,15 @@ import numpy as np
 from lhotse.cut import Cut
 from xxhash import xxh3_64_hexdigest, xxh3_64_intdigest
 
+from lhotse_ext.audio.tars import OFFSET_KEY
 from lhotse_ext.errors import DataError
 from lhotse_ext.faults.fields import spoken_tracks
 from lhotse_ext.store.fields import arrays_of
 from lhotse_ext.store.freshness import recorded_digest
 from lhotse_ext.store.manifests import Row, sources_of
-from lhotse_ext.store.parts import SIDES, is_held_out, side_of, split_of
+from lhotse_ext.store.parts import HELD_OUT_KEY, SIDES, is_held_out, side_of, split_of
 
+_ABOUT_THE_PLACE = {OFFSET_KEY, HELD_OUT_KEY}
 _TABLES = """
 CREATE TABLE cuts (number INTEGER PRIMARY KEY, input, part, id, place, samples, content, is_kept DEFAULT 1);
 CREATE INDEX ids ON cuts (id);
@@ -35,7 +37,7 @@ class Entry(NamedTuple):
 
     :param place: of its id and of where its audio is, or its arrays if it has none.
     :param samples: of its audio, if an extraction has recorded that.
-    :param content: of its texts, its speakers and the names of its fields.
+    :param content: of its supervisions, its plain values and the names of its fields.
     """
 
     number: int
@@ -43,7 +45,7 @@ class Entry(NamedTuple):
     part: str
     id: str
     place: int
-    samples: str | None
+    samples: int | None
     content: int
     is_kept: bool
 
@@ -76,8 +78,13 @@ class Ledger:
         where = sources or [(array.storage_path, array.storage_key) for array in arrays]
         fields = sorted(name for track in tracks for name in arrays_of(track))
         samples = next(filter(None, (recorded_digest(cut, name) for name in fields)), None)
-        content = _digest(fields, [(each.start, each.text, each.speaker) for each in cut.supervisions])
-        values = number, index, part, ascii(cut.id), _digest(cut.id, where, spans, cut.duration), samples, content
+        custom = {key: value for track in tracks for key, value in (track.custom or {}).items()}
+        asked = custom.get("messages")  # One recording may serve several conversations.
+        place = _digest(cut.id, where, spans, cut.duration, asked)
+        said = [(each.start, each.text, each.speaker, each.language, bool(each.alignment)) for each in cut.supervisions]
+        plain = {key for key, value in custom.items() if isinstance(value, str | float | int | list)} - _ABOUT_THE_PLACE
+        content = _digest(fields, said, [(key, custom[key]) for key in sorted(plain)])
+        values = number, index, part, ascii(cut.id), place, samples and _digest(samples, asked), content
         self._run("INSERT INTO cuts VALUES (?, ?, ?, ?, ?, ?, ?, 1)", values)
 
         paths = [

@@ -217,7 +217,7 @@ class _Merge:
             elif all(one.content == other.content for one, other in copy):
                 self._repeated += len(unit)
             else:
-                reason = f"Input {copy[0][1].input + 1} has it with another text, speaker or field, and came first."
+                reason = f"Input {copy[0][1].input + 1} has it with another text, value or field, and came first."
         except DataError as error:
             reason = str(error)
             self._unusable[own.input] += len(unit)

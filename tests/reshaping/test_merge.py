@@ -7,7 +7,7 @@ import tarfile
 import numpy as np
 import pytest
 from click.testing import CliRunner
-from lhotse import AudioSource, CutSet, Fbank, FbankConfig, LilcomChunkyWriter, SupervisionSegment, validate
+from lhotse import AudioSource, CutSet, Fbank, FbankConfig, NumpyFilesWriter, SupervisionSegment, validate
 from lhotse.supervision import AlignmentItem
 from lhotse.utils import fastcopy
 
@@ -86,6 +86,13 @@ def test_subsets_of_one_dataset_keep_their_speakers_and_a_cut_is_kept_once(tmp_p
     assert joined.parts[""].speakers == {"1"}
 
 
+def test_two_conversations_about_one_clip_are_both_kept(tmp_path):
+    cut = clips(tmp_path / "audio")[0]
+    asked = [CutSet.from_cuts([cut.with_custom("messages", [{"role": "user", "content": text}])]) for text in "ABA"]
+    merged = merge(asked, tmp_path / "out")
+    assert list(merged.parts[""].ids) == ["0", "0-2"] and not merged.rejected
+
+
 def test_pairs_are_renamed_and_rejected_together(tmp_path):
     first, second = pairs(tmp_path, "a", 0), pairs(tmp_path, "b", 20)
     change_one_sample(tmp_path / "b-target/1.wav")
@@ -123,7 +130,8 @@ def test_fields_that_do_not_go_together_are_refused_before_anything_is_written(t
     dropped = merge([one, both], tmp_path / "dropped", partial_fields="drop").parts[""]
     assert {key for cut in dropped for key in cut.custom} == {"a", "a_info"} and analyze(tmp_path / "dropped").ready
     kept = merge([one, both], tmp_path / "kept", partial_fields="keep").parts[""]
-    assert run(kept, tmp_path / "kept", ("a", "b"))[1] == 3
+    assert [cut.has_custom("b") for cut in kept] == [False] * 3 + [True] * 3
+    assert_fresh(run(kept, tmp_path / "kept", ("a", "b"))[0], "b")
 
 
 @pytest.mark.parametrize(("name", "subtype"), [("a.wav", "PCM_16"), ("a.flac", "PCM_24"), ("a.mp3", None)])
@@ -171,8 +179,8 @@ def test_audio_from_tars_commands_and_mixes_becomes_files(tmp_path):
 
 
 def test_windows_padding_shar_and_lhotses_own_storage_keep_their_values(tmp_path):
-    with LilcomChunkyWriter(tmp_path / "features") as storage:
-        cuts = [cut.compute_and_store_features(Fbank(FbankConfig(RATE)), storage) for cut in clips(tmp_path / "audio")]
+    with NumpyFilesWriter(tmp_path / "features") as storage:
+        cuts = [cut.compute_and_store_features(Fbank(FbankConfig(RATE, frame_shift=0.02)), storage) for cut in clips(tmp_path / "audio")]
     cuts = run(CutSet.from_cuts(cuts), tmp_path / "a")[0].to_eager()
     (tmp_path / "shar").mkdir()
     cuts.drop_features().to_shar(tmp_path / "shar", {"recording": "wav", "a": "numpy"})
@@ -180,9 +188,8 @@ def test_windows_padding_shar_and_lhotses_own_storage_keep_their_values(tmp_path
     expected = [(load_field(cut, "a"), cut.load_features(), cut.load_audio()) for cut in changed]
     merged = merge(CutSet.from_cuts(changed), tmp_path / "out", with_audio=True).parts[""]
     unpacked = merge(tmp_path / "shar", tmp_path / "unpacked").parts[""]
-    for name in ("a", "audio", "shar"):
+    for name in ("a", "audio", "shar", "features"):
         shutil.rmtree(tmp_path / name)
-    (tmp_path / "features.lca").unlink()
     for cut, values in zip(merged, expected, strict=True):
         assert all(map(np.array_equal, (load_field(cut, "a"), cut.load_features(), cut.load_audio()), values))
     assert_fresh(unpacked, count=3)
