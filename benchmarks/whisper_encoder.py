@@ -1,10 +1,12 @@
 """Whisper's encoder on one core, beside its peers: ``python -m benchmarks.whisper_encoder [SIZE ...]``."""
 
 import argparse
-from collections.abc import Callable, Iterator, Mapping
+import os
+import sys
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import cache, partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 from unittest.mock import patch
 
 import numpy as np
@@ -30,8 +32,31 @@ WINDOWS: dict[str, dict[str, Any]] = {
     "`thin`": {"window": "thin"},
     "`thin`, spacing 4": {"window": "thin", "spacing": 4},
 }
+INT16 = {f"{name}, int16": WINDOWS[name] | {"precision": "int16"} for name in ("`full`", "`thin`")}
+ENTRIES = WINDOWS | INT16
 PEERS = ("openai-whisper", "transformers", "ONNX Runtime", "CTranslate2")
 INT8 = "CTranslate2 int8"
+#: Holds numba, torch and CTranslate2 to AVX2 without VNNI. ONNX Runtime has no such switch.
+AVX2 = {
+    "NUMBA_CPU_NAME": "haswell",
+    "NUMBA_CPU_FEATURES": "+avx,+avx2,+fma",
+    "ATEN_CPU_CAPABILITY": "avx2",
+    **dict.fromkeys(["MKL_ENABLE_INSTRUCTIONS", "ONEDNN_MAX_CPU_ISA", "CT2_FORCE_CPU_ISA"], "AVX2"),
+}
+
+
+class Plan(NamedTuple):
+    """What to race. ``rounds`` is by default 3 for tiny, 2 for base and otherwise 1."""
+
+    peers: Sequence[str] = PEERS
+    only_int16: bool = False
+    rounds: int | None = None
+
+    def entries(self, *float32: str) -> list[str]:
+        return [*INT16] if self.only_int16 else [*float32, *INT16]
+
+
+WHOLE = Plan()
 
 
 def ours(model: str, **settings: Any) -> peers.Encode:
@@ -42,9 +67,9 @@ def ours(model: str, **settings: Any) -> peers.Encode:
 
 
 def our_windows(model: str, names: list[str]) -> dict[str, peers.Encode]:
-    """An encoder for each of the named ``WINDOWS``, all on one copy of the weights."""
+    """An encoder for each of the named ``ENTRIES``. Those in float32 share one copy of the weights."""
     with patch.object(encoder, "load_encoder", cache(encoder.load_encoder)):
-        return {name: ours(model, **WINDOWS[name]) for name in names}
+        return {name: ours(model, **ENTRIES[name]) for name in names}
 
 
 def ours_and_limit(model: str, names: list[str]) -> dict[str, Callable]:
@@ -89,15 +114,15 @@ def rows(title: str, model: str, clips: list[np.ndarray], results: dict[str, Res
 
     def cosines(name: str) -> str:
         cosine = torch.cosine_similarity(states[name], states[reference])
-        return f"cosine {cosine.mean():.4f}, first percentile {cosine.quantile(0.01):.3f}"
+        return f"cosine {cosine.mean():.5f}, first percentile {cosine.quantile(0.01):.3f}"
 
     if strays := [name for name in others if (states[name] - states[reference]).abs().max() > 0.05]:
         raise SystemExit(f"{strays[0]} gives other values than {reference}.")
-    for name in (name for name in WINDOWS if name in results):
-        rate = sum(gflop(model, clip, WINDOWS[name]) for clip in clips) / results[name].seconds
+    for name in (name for name in ENTRIES if name in results):
+        rate = sum(gflop(model, clip, ENTRIES[name]) for clip in clips) / results[name].seconds
         peak = sum(limit.outputs) / limit.seconds
-        notes = f"{rate / peak:.0%} of the limit of {peak:.0f} GFLOP/s; "
-        if WINDOWS[name]:
+        notes = f"{rate / peak:.0%} of float32's limit of {peak:.0f} GFLOP/s; "
+        if ENTRIES[name]:
             notes += cosines(name)
         else:
             notes += f"within {(states[name] - states[reference]).abs().max():.0e} of {reference}"
@@ -105,38 +130,41 @@ def rows(title: str, model: str, clips: list[np.ndarray], results: dict[str, Res
         others = {best: speeds[best]}
     if INT8 in results:
         notes = f"The peer is {speeds[INT8] / speeds[best]:.2f} times as fast as {best}; its {cosines(INT8)}"
-        yield Row(f"Whisper {title}, `thin` beside int8", speeds["`thin`"], {INT8: speeds[INT8]}, notes)
+        for name in (name for name in ("`thin`", *INT16) if name in results):
+            yield Row(f"Whisper {title}, {name} beside int8", speeds[name], {INT8: speeds[INT8]}, notes)
+            notes = ""
 
 
-def smaller(size: str, scratch: Path) -> Iterator[Row]:
+def smaller(size: str, scratch: Path, plan: Plan = WHOLE) -> Iterator[Row]:
     """Clips of 2 to 10 s and, for tiny, of 14 to 28 s too."""
     model, clips, long_clips = f"openai/whisper-{size}", speech_clips(RATE, 3), []
-    if size == "tiny":
+    if size == "tiny" and not plan.only_int16:
         long_clips = np.split(speech(RATE)[: 63 * RATE], [14 * RATE, 35 * RATE])
-    field = contenders(model, [*PEERS, INT8], ["`full`", "`thin`"], scratch)
-    results = race(field, clips + long_clips, rounds={"tiny": 3, "base": 2, "small": 1}[size], warm_up=clips[:1])
+    field = contenders(model, [*plan.peers, INT8], plan.entries("`full`", "`thin`"), scratch)
+    rounds = plan.rounds or {"tiny": 3, "base": 2, "small": 1}[size]
+    results = race(field, clips + long_clips, rounds, warm_up=clips[:1])
     yield from rows(size, model, clips, _part(results, slice(len(clips)), list(results)))
     if long_clips:
-        part = _part(results, slice(len(clips), None), [*PEERS, "`full`", "limit"])
+        part = _part(results, slice(len(clips), None), [*plan.peers, "`full`", "`full`, int16", "limit"])
         yield from rows(f"{size}, clips of 14-28 s", model, long_clips, part)
 
 
-def large(scratch: Path) -> Iterator[Row]:
-    """All the peers race on the first three layers, and the fastest goes on to the whole encoder.
+def large(scratch: Path, plan: Plan = WHOLE) -> Iterator[Row]:
+    """The peers race on the first three layers, and the fastest goes on to the whole encoder.
 
     A clip takes a peer half a minute and gigabytes, so the final has one round of three clips.
     """
-    clips, stub = speech_clips(RATE, 3), str(scratch / "stub")
-    logging.set_verbosity_error()  # It would list the layers that are left out.
-    WhisperForConditionalGeneration.from_pretrained(LARGE, encoder_layers=3, decoder_layers=1).save_pretrained(stub)
-    AutoTokenizer.from_pretrained(LARGE).save_pretrained(stub)
-    results = race(contenders(stub, list(PEERS), ["`full`"], scratch), clips[1:2], rounds=2)
-    (heat,) = rows("large's first 3 layers", stub, clips[1:2], results)
-    yield heat
-
-    best = max(heat.peers, key=heat.peers.__getitem__)
-    field = contenders(LARGE, [best, INT8], ["`full`", "`thin`", "`thin`, spacing 4"], scratch)
-    yield from rows("large", LARGE, clips, race(field, clips, rounds=1, warm_up=[]))
+    clips, stub, best = speech_clips(RATE, 3), str(scratch / "stub"), plan.peers[0]
+    if len(plan.peers) > 1:
+        logging.set_verbosity_error()  # It would list the layers that are left out.
+        WhisperForConditionalGeneration.from_pretrained(LARGE, encoder_layers=3, decoder_layers=1).save_pretrained(stub)
+        AutoTokenizer.from_pretrained(LARGE).save_pretrained(stub)
+        results = race(contenders(stub, list(plan.peers), plan.entries("`full`")[:1], scratch), clips[1:2], rounds=2)
+        (heat,) = rows("large's first 3 layers", stub, clips[1:2], results)
+        yield heat
+        best = max(heat.peers, key=heat.peers.__getitem__)
+    field = contenders(LARGE, [best, INT8], plan.entries(*WINDOWS), scratch)
+    yield from rows("large", LARGE, clips, race(field, clips, plan.rounds or 1, warm_up=[]))
 
 
 def _part(results: dict[str, Result], inputs: slice, names: list[str]) -> dict[str, Result]:
@@ -152,7 +180,16 @@ def main() -> None:
     benchmarks = {size: partial(smaller, size) for size in SMALLER} | {"large": large}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("sizes", nargs="*", metavar="SIZE", default=list(benchmarks), help=", ".join(benchmarks))
-    print_speeds(*(benchmarks[size] for size in parser.parse_args().sizes))
+    parser.add_argument("--peer", action="append", choices=PEERS, help="race only this float32 peer; repeatable")
+    parser.add_argument("--only-int16", action="store_true", help="leave our float32 entries and the long clips out")
+    parser.add_argument("--rounds", type=int, help="default: 3 for tiny, 2 for base, otherwise 1")
+    parser.add_argument("--avx2", action="store_true", help="hold all to AVX2, and so leave ONNX Runtime out")
+    options = parser.parse_args()
+    if options.avx2 and not AVX2.items() <= os.environ.items():  # The libraries read them when they are imported.
+        os.execve(sys.executable, sys.orig_argv, os.environ | AVX2)
+    usual = [name for name in PEERS if not (options.avx2 and name == "ONNX Runtime")]
+    plan = Plan(options.peer or usual, options.only_int16, options.rounds)
+    print_speeds(*(partial(benchmarks[size], plan=plan) for size in options.sizes))
 
 
 if __name__ == "__main__":

@@ -20,7 +20,7 @@ from lhotse_ext.models.cpu.vectors import LANES, load, store
 from tests.support import speech
 
 X86 = pytest.mark.skipif(platform.machine() != "x86_64", reason="compiles for x86-64 processors")
-AVX2, AVX512 = "+avx,+avx2,+fma", "+avx,+avx2,+fma,+avx512f"
+AVX2, AVX512 = "+avx,+avx2,+fma", "+avx,+avx2,+fma,+avx512f,+avx512bw,+avx512vnni"
 
 
 def lane_by_lane(function, x):
@@ -56,30 +56,31 @@ def test_powers_of_two_are_exact_down_to_their_floor_and_keep_nan():
 
 @X86
 @pytest.mark.parametrize(
-    ("processor", "features", "register", "sums"),
-    [("haswell", AVX2, "ymm", 12), ("skylake-avx512", AVX512, "zmm", 24)],
+    ("processor", "features", "register", "sums", "for_pairs"),
+    [("haswell", AVX2, "ymm", 12, "vpmaddwd"), ("cascadelake", AVX512, "zmm", 24, "vpdpwssd")],
     ids=["avx2", "avx512"],
 )
-def test_the_products_loop_stays_in_full_width_registers(tmp_path, processor, features, register, sums):
+def test_the_products_loop_stays_in_full_width_registers(tmp_path, processor, features, register, sums, for_pairs):
     """LLVM can spill or split the sums, which gives right answers thirty times as slowly."""
     script = """
 import numba
 from lhotse_ext.models.cpu.products import ROWS, product
 from lhotse_ext.models.cpu.vectors import LANES, store
 
-@numba.njit("void(f4[::1], f4[::1], i8, i8, i8)")
+@numba.njit(["void(f4[::1], f4[::1], i8, i8, i8)", "void(i4[::1], i4[::1], i8, i8, i8)"])
 def multiply(x, y, rows, step, depth):
     sums = product((x, 0, step, 1), rows, (y, 0), depth)
     for i in range(rows):
         store(y, i * LANES, sums[i])
 
-print(multiply.inspect_asm(multiply.signatures[0]))
+print(*multiply.inspect_asm().values())
 """
     assembly = python(script, cwd=tmp_path, NUMBA_CPU_NAME=processor, NUMBA_CPU_FEATURES=features).stdout
-    loop = max(re.split(r"\n\.LBB|\n\tj", assembly), key=lambda block: block.count("vfmadd"))
-    products = len(re.findall(rf"vfmadd\w+ps.*{register}", loop))
-    assert products >= sums and len(re.findall(r"\n\tv", loop)) <= 1.7 * products
-    assert not re.search(r"mm\d+, -?\d*\(%r[sb]p\)", loop)
+    for instruction in ("vfmadd", for_pairs):
+        loop = max(re.split(r"\n\.LBB|\n\tj", assembly), key=lambda block: block.count(instruction))
+        products = len(re.findall(rf"{instruction}.*{register}", loop))
+        assert products >= sums and len(re.findall(r"\n\tv(?!paddd)", loop)) <= 1.7 * products
+        assert not re.search(r"mm\d+, -?\d*\(%r[sb]p\)", loop)
 
 
 @pytest.mark.skipif(not vectors.has_feature("avx2"), reason="runs AVX2 code")
@@ -93,18 +94,20 @@ if sys.argv[3] == "48":
     numba.config.CPU_FEATURES = "+avx2,+fma,+avx512f"
 from lhotse_ext.models.cpu.vectors import LANES
 snac = SnacExtractor(SnacExtractorConfig(sys.argv[1], "cpu"))
-whisper = WhisperExtractor(WhisperExtractorConfig(sys.argv[2], "cpu"))
-numpy.savez("out", LANES, *(model.encode(numpy.load("clip.npy"), 24000) for model in (snac, whisper)))
+whispers = [WhisperExtractor(WhisperExtractorConfig(sys.argv[2], "cpu", precision=name)) for name in ("auto", "int16")]
+numpy.savez("out", LANES, *(model.encode(numpy.load("clip.npy"), 24000) for model in (snac, *whispers)))
 """
     clip, other = speech(2, 24000), 64 - LANES
     np.save(tmp_path / "clip.npy", clip)
     narrow = {"NUMBA_CPU_NAME": "haswell", "NUMBA_CPU_FEATURES": AVX2}
     models = [extractors[name].config.model for name in ("snac", "whisper")]
     outcome = python(script, *models, str(other), cwd=tmp_path, NUMBA_CACHE_DIR=str(tmp_path), **narrow)
-    lanes, codes, states = np.load(tmp_path / "out.npz").values()
+    lanes, codes, states, in_int16 = np.load(tmp_path / "out.npz").values()
     assert lanes == other and "Not using" not in outcome.stderr
     assert np.array_equal(codes, extractors["snac"].encode(clip, 24000))
     assert np.array_equal(states, extractors["whisper"].encode(clip, 24000))
+    config = lhotse_ext.WhisperExtractorConfig(models[1], "cpu", precision="int16")
+    assert np.array_equal(in_int16, lhotse_ext.WhisperExtractor(config).encode(clip, 24000))
 
 
 def test_without_numbas_compiler_torch_takes_over(extractors, tmp_path):

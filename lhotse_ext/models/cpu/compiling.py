@@ -40,8 +40,11 @@ def part(function: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def inline(function: Callable[..., Any]) -> Callable[..., Any]:
-    """A :func:`part` that is copied into its callers, so that its vectors stay in registers."""
-    return numba.njit(function, forceinline=True, **_PART)
+    """A :func:`part` that is copied into its callers, so that its vectors stay in registers.
+
+    It cannot make arrays, and so need not count references, which takes a lock each time.
+    """
+    return numba.njit(function, forceinline=True, _nrt=False, **_PART)
 
 
 @cache

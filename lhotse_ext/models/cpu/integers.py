@@ -22,7 +22,7 @@ from lhotse_ext.models.cpu.compiling import inline, kernel
 from lhotse_ext.models.cpu.vectors import LANES, constant, load, multiply_add, round_to_pair, square_root, store
 
 #: Terms that share a step. Shorter runs are more exact, and longer ones are faster.
-RUN = 256
+RUN = 512
 _LIMIT = 32700.0
 _FLOOR = 1e-30  # Added to each sum of squares, so that zeros too have a step.
 

@@ -20,7 +20,7 @@ from lhotse_ext.models.whisper.windows import FULL, Window, count_frames
 _PROBE_FRAMES = 100  # The kernels are tried on a short window, which is quick.
 _CHECKED_WINDOWS = 4  # Of the first batch, in half precision.
 _MOST_STEPS = 20  # The median frame's error, in rounding steps of the precision. Whisper tiny and base give about 1.
-_INT16_STEP = 2**-11  # Of a typical value in a run of full length.
+_INT16_STEP = 2**-10  # As float16's. On the test signal, whisper-tiny is half a step off and the large encoder two.
 _WITHOUT_INT16 = "Otherwise choose another --precision, with --overwrite if the folder was begun in int16."
 
 

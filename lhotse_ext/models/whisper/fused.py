@@ -1,5 +1,6 @@
 """Whisper's encoder in compiled kernels on the CPU. Threads share out the blocks of frames, a layer at a time."""
 
+import threading
 from collections.abc import Iterator, Sequence
 from copy import deepcopy
 from functools import partial
@@ -127,6 +128,7 @@ class Int16Encoder(FusedEncoder):
         super().__init__(model)
         self._stem, self._norm = deepcopy((self._stem, self._norm))
         self._heads = model.blocks[0].attn.n_head if model.blocks else 1
+        self._threads = threading.local()
 
     def _layer(self, block: Any) -> int16_kernels.Layer:
         attention, (expand, _, contract), width = block.attn, block.mlp, self._width
@@ -155,17 +157,24 @@ class Int16Encoder(FusedEncoder):
         state, i, x = block
         keys, values = (Scaled(pairs[i], steps[i]) for pairs, steps in (state.keys, state.values))
         frames = min(BLOCK, len(state.log_counts) - i * BLOCK)
-        scratch = aligned_zeros(TILES, self._width, LANES), self._scaled_block()
-        int16_kernels.keys_and_values(x, frames, layer, keys, values, *scratch)
+        int16_kernels.keys_and_values(x, frames, layer, keys, values, self._scratch())
 
     def _transform(self, layer: int16_kernels.Layer, block: tuple[_Frames, np.ndarray]) -> None:
         state, x = block
-        scratch = aligned_zeros(TILES, self._width, LANES), (self._scaled_block(), self._scaled_block())
-        scores = aligned_zeros(BLOCK + 2 * TILES, LANES), aligned_zeros(BLOCK // 2, LANES, dtype=np.int32)
-        int16_kernels.transform(x, layer, state.keys, state.values, state.key_log_counts, *scratch, *scores)
+        int16_kernels.transform(x, layer, state.keys, state.values, state.key_log_counts, self._scratch())
 
-    def _scaled_block(self) -> Scaled:
-        return _scaled((TILES, self._width // 2, LANES), (TILES, -(-self._width // RUN), LANES))
+    def _scratch(self) -> int16_kernels.Scratch:
+        """This thread's own, which it keeps from block to block."""
+        if not hasattr(self._threads, "scratch"):
+            scaled = (TILES, self._width // 2, LANES), (TILES, -(-self._width // RUN), LANES)
+            self._threads.scratch = int16_kernels.Scratch(
+                frames=aligned_zeros(TILES, self._width, LANES),
+                inputs=_scaled(*scaled),
+                hidden=_scaled(*scaled),
+                scores=aligned_zeros(BLOCK + 2 * TILES, LANES),
+                weights=aligned_zeros(BLOCK // 2, LANES, dtype=np.int32),
+            )
+        return self._threads.scratch
 
 
 def _scaled(pairs: tuple[int, ...], steps: tuple[int, ...]) -> Scaled:

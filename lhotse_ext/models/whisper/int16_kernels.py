@@ -43,9 +43,25 @@ class Layer(NamedTuple):
     heads: int
 
 
+class Scratch(NamedTuple):
+    """Room for the work on one block.
+
+    :ivar frames: ``(TILES, width, LANES)``.
+    :ivar inputs: a product's input, as pairs ``(TILES, width // 2, LANES)`` and steps ``(TILES, runs, LANES)``.
+    :ivar hidden: the same, for the second product of the MLP.
+    :ivar scores: ``(BLOCK + 2 * TILES, LANES)``.
+    :ivar weights: the pairs of the attention's weights, ``(BLOCK // 2, LANES)``.
+    """
+
+    frames: np.ndarray
+    inputs: Scaled
+    hidden: Scaled
+    scores: np.ndarray
+    weights: np.ndarray
+
+
 @part
 def _scale(x: np.ndarray, y: Scaled) -> None:
-    """Fill pairs ``(TILES, pairs, LANES)`` and steps ``(TILES, runs, LANES)``."""
     (tiles, width, _), pairs, runs = x.shape, y.pairs.shape[1], y.steps.shape[1]
     for tile in range(tiles):
         for run in range(runs):
@@ -72,7 +88,9 @@ def _linear(x: Scaled, tiles: int, layer: Layer, matrix: int, y: tuple, adds: bo
                 panel = (x.pairs, (tile * pairs + k) * LANES)
                 sums = product((weights, at + k * ROWS, 1, ROWS), ROWS, panel, min(RUN // 2, pairs - k), ahead)
                 step = load(x.steps, (tile * runs + run) * LANES)
-                for i in range(min(ROWS, width - row)):
+                for i in range(ROWS):  # A fixed count is unrolled, so that the sums need no jump table.
+                    if row + i == width:
+                        break
                     place = start + tile * tile_distance + (row + i) * channel_distance
                     total = load(target, place) if adds or run > 0 else constant(0.0)
                     if run == 0:
@@ -82,75 +100,56 @@ def _linear(x: Scaled, tiles: int, layer: Layer, matrix: int, y: tuple, adds: bo
 
 
 @kernel
-def keys_and_values(
-    x: np.ndarray, frames: int, layer: Layer, keys: Scaled, values: Scaled, scratch: np.ndarray, scaled: Scaled
-) -> None:
+def keys_and_values(x: np.ndarray, frames: int, layer: Layer, keys: Scaled, values: Scaled, scratch: Scratch) -> None:
     """Fill the ``keys`` and ``values`` of a block that holds so many ``frames``.
 
     :param keys: pairs ``(heads, pairs, BLOCK)`` and steps ``(heads, BLOCK)``.
     :param values: pairs ``(width, BLOCK // 2)`` and steps ``(width, 1)``.
     """
     (tiles, width, _), (heads, pairs, _) = x.shape, keys.pairs.shape
-    a, size = scratch[:tiles], width // heads
+    a, inputs, size = scratch.frames[:tiles], scratch.inputs, width // heads
     layer_norm(x, a, layer.attention_norm)
-    _scale(a, scaled)
-    _linear(scaled, tiles, layer, _KEY, (a, 0, width * LANES, LANES), False)
+    _scale(a, inputs)
+    _linear(inputs, tiles, layer, _KEY, (a, 0, width * LANES, LANES), False)
     for tile in range(tiles):
         for head in range(heads):
             target = (keys.pairs, head * pairs * BLOCK + tile * LANES, BLOCK)
             step = scale_lanes(a, (tile * width + head * size) * LANES, size, target)
             store(keys.steps, head * BLOCK + tile * LANES, step)
-    _linear(scaled, tiles, layer, _VALUE, (scratch, 0, LANES, BLOCK), False)
-    scale_rows(scratch.reshape(width, BLOCK), frames, values)
+    _linear(inputs, tiles, layer, _VALUE, (scratch.frames, 0, LANES, BLOCK), False)
+    scale_rows(scratch.frames.reshape(width, BLOCK), frames, values)
 
 
 @kernel
 def transform(
-    x: np.ndarray,
-    layer: Layer,
-    keys: Scaled,
-    values: Scaled,
-    log_counts: np.ndarray,
-    scratch: np.ndarray,
-    scaled: tuple[Scaled, Scaled],
-    scores: np.ndarray,
-    pairs: np.ndarray,
+    x: np.ndarray, layer: Layer, keys: Scaled, values: Scaled, log_counts: np.ndarray, scratch: Scratch
 ) -> None:
     """Take a block through the layer in place. It attends to all the blocks' keys."""
-    (tiles, width, _), (first, second) = x.shape, scaled
-    a = scratch[:tiles]
+    tiles, width, _ = x.shape
+    a, inputs, hidden = scratch.frames[:tiles], scratch.inputs, scratch.hidden
     into_a, into_x = (a, 0, width * LANES, LANES), (x, 0, width * LANES, LANES)
     layer_norm(x, a, layer.attention_norm)
-    _scale(a, first)
-    _linear(first, tiles, layer, _QUERY, into_a, False)
+    _scale(a, inputs)
+    _linear(inputs, tiles, layer, _QUERY, into_a, False)
     for head in range(layer.heads):
-        _attend(a, keys, values, log_counts, head, first, scores, pairs)
-    _scale(a, first)
-    _linear(first, tiles, layer, _OUT, into_x, True)
+        _attend(a, keys, values, log_counts, head, scratch)
+    _scale(a, inputs)
+    _linear(inputs, tiles, layer, _OUT, into_x, True)
 
     layer_norm(x, a, layer.mlp_norm)
-    _scale(a, first)
+    _scale(a, inputs)
     for quarter in range(4):
-        _linear(first, tiles, layer, _EXPAND + quarter, into_a, False)
+        _linear(inputs, tiles, layer, _EXPAND + quarter, into_a, False)
         apply_gelu(a)
-        _scale(a, second)
-        _linear(second, tiles, layer, _CONTRACT + quarter, into_x, True)
+        _scale(a, hidden)
+        _linear(hidden, tiles, layer, _CONTRACT + quarter, into_x, True)
 
 
 @part
-def _attend(
-    y: np.ndarray,
-    keys: Scaled,
-    values: Scaled,
-    log_counts: np.ndarray,
-    head: int,
-    queries: Scaled,
-    scores: np.ndarray,
-    weights: np.ndarray,
-) -> None:
+def _attend(y: np.ndarray, keys: Scaled, values: Scaled, log_counts: np.ndarray, head: int, scratch: Scratch) -> None:
     """Replace a head's queries in ``y`` with its result, a block of keys at a time."""
     (tiles, width, _), (_, heads, pairs, _), frames = y.shape, keys.pairs.shape, len(log_counts)
-    size = width // heads
+    size, queries, scores, weights = width // heads, scratch.inputs, scratch.scores, scratch.weights
     for tile in range(tiles):
         step = scale_lanes(y, (tile * width + head * size) * LANES, size, (queries.pairs, tile * pairs * LANES, LANES))
         store(queries.steps, tile * LANES, step * (math.log2(math.e) / math.sqrt(size)))
@@ -165,7 +164,9 @@ def _attend(
                 ahead = (keys.pairs, (following * BLOCK + (tile * BLOCK + key) // TILES) * pairs, PACE)
                 matrix = (keys.pairs, own * pairs * BLOCK + key, 1, BLOCK)
                 sums = product(matrix, ROWS, (queries.pairs, tile * pairs * LANES), pairs, ahead)
-                for i in range(min(ROWS, count - key)):
+                for i in range(ROWS):
+                    if key + i == count:
+                        break
                     score = from_int32(sums[i]) * element(keys.steps, own * BLOCK + key + i)
                     store(scores, (key + i) * LANES, score)
                     highest = at_least(score, highest)
@@ -178,7 +179,9 @@ def _attend(
                 ahead = (values.pairs, (following * size + (tile * size + c) // TILES) * BLOCK // 2, PACE)
                 matrix = (values.pairs, (own * size + c) * BLOCK // 2, BLOCK // 2, 1)
                 sums = product(matrix, rows, (weights, 0), (count + 1) // 2, ahead)
-                for i in range(rows):
+                for i in range(ROWS):
+                    if i == rows:
+                        break
                     place = (tile * width + head * size + c + i) * LANES
                     total = from_int32(sums[i]) * element(values.steps, own * size + c + i) * step
                     store(y, place, multiply_add(load(y, place), shrink, total) if start else total)
