@@ -44,7 +44,7 @@ def inline(function: Callable[..., Any]) -> Callable[..., Any]:
 
     It cannot make arrays, and so need not count references, which takes a lock each time.
     """
-    return numba.njit(function, forceinline=True, _nrt=False, **_PART)
+    return numba.njit(function, forceinline=True, **(_PART | {"_nrt": False}))
 
 
 @cache
