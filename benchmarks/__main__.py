@@ -30,6 +30,7 @@ BENCHMARKS = {
     "whisper_batches": 1,
     "alignment": None,
     "scoring": None,
+    "recipes": None,
 }
 
 
@@ -49,6 +50,7 @@ def main() -> None:
     arguments = {
         "alignment": [options.digits],
         "planted_faults": passed_on("digits", "ljspeech"),
+        "recipes": [options.digits],
         "sampling": passed_on("lhotse2"),
         "scoring": passed_on("digits", "ljspeech"),
     }
@@ -57,7 +59,7 @@ def main() -> None:
     for name in options.names or BENCHMARKS:
         cores = BENCHMARKS[name]
         print(f"\n## {name}\n", flush=True)
-        if name == "alignment" and not options.digits:
+        if name in ("alignment", "recipes") and not options.digits:
             print("Not run: it needs recordings. Give DIGITS=folder.")
             continue
         command = [sys.executable, "-m", f"benchmarks.{name}", *arguments.get(name, [])]

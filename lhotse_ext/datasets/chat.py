@@ -78,14 +78,30 @@ class SpeechChatDataset(SequenceDataset):
     def generation_inputs(self, cuts: Iterable[Cut]) -> dict[str, Any]:
         """The arguments with which :meth:`SpeechLanguageModel.generate` answers the user's last turn of each cut.
 
-        Add ``max_new_tokens``. An answer that the cut has to that turn is not shown to the model.
+        Add ``max_new_tokens``, and read each row of the result with :meth:`decode`. An answer that the cut has to
+        that turn is not shown to the model.
 
         :raises DataError: a cut cannot be used.
         """
-        cuts = list(cuts)
-        rows = [_row(self.template.prompt(self._messages(cut, needs_answer=False))) for cut in cuts]
+        cuts, rows = list(cuts), []
+        for cut in cuts:
+            try:
+                rows.append(_row(self.template.prompt(self._messages(cut, needs_answer=False))))
+            except DataError as error:
+                raise DataError(f"Cut {cut.id!r}: {error}") from error
         ends = self.template.end_ids
         return self.hearing.prompts(rows, cuts, self.template.filler) | {"eos_token_id": ends, "pad_token_id": ends[0]}
+
+    def decode(self, ids: Iterable[int]) -> tuple[str, bool]:
+        """The text of a generated answer, and whether the model has ended it."""
+        ids = list(map(int, ids))
+        length = next((index for index, each in enumerate(ids) if each in self.template.end_ids), len(ids))
+        return self.template.tokenizer.decode(ids[:length], skip_special_tokens=True).strip(), length < len(ids)
+
+    def expected_answer(self, cut: Cut) -> str | None:
+        """The answer that the cut has to the user's last turn, if any."""
+        last = self._messages(cut, needs_answer=False)[-1]
+        return last["content"] if last["role"] == "assistant" else None
 
     def _messages(self, cut: Cut, needs_answer: bool = True) -> Messages:
         text, messages = optional_transcript(cut), conversation(cut, needs_answer)
@@ -93,7 +109,7 @@ class SpeechChatDataset(SequenceDataset):
             messages = exchange(self.instruction, text)
         if messages is None:
             raise DataError(
-                f"Cut {cut.id!r} has no messages. Prepare it from rows with messages, or with an instruction and an "
+                "The cut has no messages. Prepare it from rows with messages, or with an instruction and an "
                 'answer. For a transcript to be the answer, set instruction, as in instruction="Transcribe this."'
             )
         if self.system is not None and messages[0]["role"] != "system":

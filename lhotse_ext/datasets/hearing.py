@@ -73,7 +73,7 @@ class Hearing:
             for track in spoken_tracks(cut):
                 if track.has_custom(FIELD):
                     return provenance_of(track, FIELD), track.custom[FIELD].shape[-1]
-        raise ConfigError("The cuts have no Whisper embeddings. Run prepare.py with store_embeddings=true.")
+        raise ConfigError("The cuts have no embeddings. Run prepare.py with store_embeddings=true.")
 
     def load(self, cut: Cut) -> np.ndarray:
         """The cut's embeddings, or the audio from which :meth:`embed` computes them."""

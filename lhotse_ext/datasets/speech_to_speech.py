@@ -113,7 +113,10 @@ class SpeechToSpeechDataset(TokenDataset):
         if self.stack and question is None:
             raise ConfigError("With stack, a row holds the question too. Call with_num_tokens(answer, question).")
         asked = self._count_asked(question)
-        return self._with_num_tokens(answer, lambda cut: asked + self._length(cut, self.remove_repeated_frames))
+        counted = self._with_num_tokens(answer, lambda cut: asked + self._length(cut, self.remove_repeated_frames))
+        if asked or counted.has_custom("question_tokens"):  # A dataset without stack can then tell that it is right.
+            counted.question_tokens = asked
+        return counted
 
     def generation_inputs(self, questions: Iterable[Cut]) -> dict[str, Any]:
         """The arguments with which :meth:`SpeechLanguageModel.generate` answers each question. It needs ``stack``.
@@ -188,7 +191,8 @@ class SpeechToSpeechDataset(TokenDataset):
             ids = interleaving.by_words(by_word, words, frames)
         else:
             ids = interleaving.by_ratio(tokens, frames, self.ratio)
-        self._warn_if_miscounted(answer, self._count_asked(question) + len(ids) + _ANSWER_MARKERS)
+        asked = self._count_asked(question) or getattr(answer, "question_tokens", 0)
+        self._warn_if_miscounted(answer, asked + len(ids) + _ANSWER_MARKERS)
         heard = self.hearing.load(question)
         return _Pair(heard, tokens, codes, [self.layout.start_of_ai, *ids, self.layout.end_of_ai])
 

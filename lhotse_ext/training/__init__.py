@@ -21,6 +21,7 @@ A recipe's ``train.py`` is::
         main()
 """
 
+from lhotse_ext.training.answering import Answer, AnswerTally, input_batches, write_answers
 from lhotse_ext.training.config import GenerationConfig, TrainingConfig, script
 from lhotse_ext.training.data import (
     all_cuts,
@@ -41,6 +42,8 @@ from lhotse_ext.training.speech_model import SpeechLanguageModel
 from lhotse_ext.training.tuning import tuning
 
 __all__ = [
+    "Answer",
+    "AnswerTally",
     "FinetuningConfig",
     "GenerationConfig",
     "SmallTransformer",
@@ -51,6 +54,7 @@ __all__ = [
     "checked_loaders",
     "extend_vocabulary",
     "finetune",
+    "input_batches",
     "load_language_model",
     "prepare_parts",
     "prepare_splits",
@@ -61,6 +65,7 @@ __all__ = [
     "script",
     "train",
     "tuning",
+    "write_answers",
     "write_cuts",
     "write_parts",
 ]

@@ -1,4 +1,4 @@
-"""From a corpus of question/answer pairs to the manifests that train.py reads."""
+"""From a corpus of question/answer pairs to the manifests that finetune.py and train.py read."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -6,7 +6,10 @@ from pathlib import Path
 from lhotse import CutSet
 
 from lhotse_ext import (
+    ConfigError,
     CorpusOptions,
+    MimiExtractor,
+    MimiExtractorConfig,
     SnacExtractor,
     SnacExtractorConfig,
     SpeechToSpeechDataset,
@@ -27,17 +30,30 @@ class Config:
     corpus: str
     corpus_options: CorpusOptions | None = None
     snac: str
+    field: str = "snac"
+    mimi: str = "kyutai/mimi"
+    stack: int = 4
     aligner: str | None
     part: str | None = None
     overwrite: bool = False
 
 
 def with_codes_and_words(answers: CutSet, config: Config, prefix: str) -> CutSet:
-    if not next(iter(answers)).has_recording:  # As in VoiceAssistant-400K, the corpus has brought the codes alone.
+    first, folder = next(iter(answers)), config.data_dir
+    if not first.has_recording:  # As in VoiceAssistant-400K, the corpus has brought the codes alone.
         print("The answers have no audio, so they keep their codes and will be interleaved by ratio.")
         return answers
-    folder = config.data_dir
-    answers = extract(answers, {"snac": SnacExtractor(SnacExtractorConfig(config.snac))}, folder / f"{prefix}answers")
+    codecs = {
+        "snac": SnacExtractor(SnacExtractorConfig(config.snac)),
+        "mimi": MimiExtractor(MimiExtractorConfig(config.mimi)),
+    }
+    if not first.has_custom(config.field):
+        if config.field not in codecs:
+            raise ConfigError(
+                f"The answers have no field {config.field!r}, and this script computes only {' and '.join(codecs)}. "
+                "Run `lhotse-ext extract` with that codec, and give its output as the corpus."
+            )
+        answers = extract(answers, {config.field: codecs[config.field]}, folder / f"{prefix}answers")
     if config.aligner:
         answers = align(answers, folder / f"{prefix}aligned.jsonl.gz", config.aligner, cache=folder / ".words").cuts
     return answers
@@ -45,9 +61,9 @@ def with_codes_and_words(answers: CutSet, config: Config, prefix: str) -> CutSet
 
 @script(Config)
 def main(config: Config) -> None:
-    """Give the questions Whisper embeddings, and the answers SNAC codes, word times and text tokens."""
+    """Give the questions Whisper embeddings, and the answers codes, word times, text tokens and lengths."""
     folder = config.data_dir
-    dataset = SpeechToSpeechDataset(config.tokenizer, layout="after_tokenizer")
+    dataset = SpeechToSpeechDataset(config.tokenizer, layout="after_tokenizer", field=config.field, stack=config.stack)
     parts = prepare_splits(
         config.corpus,
         folder / "prepared",
@@ -64,8 +80,9 @@ def main(config: Config) -> None:
             questions = extract(questions, {"whisper": whisper}, folder / f"{prefix}questions")
 
         whole = set(questions.ids) & set(answers.ids)  # Extraction may have rejected one side of a pair.
-        parts[f"{prefix}source"] = questions.filter(lambda cut, whole=whole: cut.id in whole)
-        parts[f"{prefix}target"] = answers.filter(lambda cut, whole=whole: cut.id in whole)
+        questions, answers = (side.filter(lambda cut, ids=whole: cut.id in ids) for side in (questions, answers))
+        parts[f"{prefix}source"] = questions
+        parts[f"{prefix}target"] = map(dataset.with_num_tokens, answers, questions)
         print(f"{len(whole):,} pairs are ready to {'validate' if prefix else 'train'} on.")
     write_parts(folder, parts, overwrite=config.overwrite)
 

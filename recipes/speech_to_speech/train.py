@@ -6,7 +6,7 @@ from pathlib import Path
 
 import torch
 
-from lhotse_ext import ConfigError, SpeechToSpeechDataset, WhisperExtractor, WhisperExtractorConfig
+from lhotse_ext import SpeechToSpeechDataset, WhisperExtractor, WhisperExtractorConfig
 from lhotse_ext.training import TokenModel, TrainingConfig, all_cuts, read_pair_splits, script, train
 from lhotse_samplers import CutPairsSampler
 
@@ -25,6 +25,8 @@ class Config(TrainingConfig):
     frames_per_turn: int
     width: int
     layers: int
+    field: str = "snac"
+    stack: int = 4  # Only finetune.py stacks frames.
     pack: bool = False
     mixture: Path | None = None
 
@@ -39,27 +41,18 @@ def main(config: Config) -> None:
     """Train on the pairs that prepare.py wrote, alone or under torchrun. Run it again to resume."""
     pairs, dev_pairs = read_pair_splits(config.data_dir, mixture=config.mixture)
     questions, answers = all_cuts(pairs[0], side=0), all_cuts(pairs[-1], side=1)
-    if config.store_embeddings:
-        whisper = None
-        first = next((cut for cut in questions if cut.has_custom("whisper")), None)
-        if first is None:
-            raise ConfigError("The questions have no embeddings. Run prepare.py with store_embeddings=true.")
-        whisper_width = first.whisper.shape[1]
-    else:
-        # "auto" is resolved at first use, by when each rank has taken its own GPU.
-        whisper = WhisperExtractor(WhisperExtractorConfig(config.whisper, config.device))
-        whisper_width = WhisperExtractor(WhisperExtractorConfig(config.whisper, "cpu")).feature_dim(16000)
-
+    whisper = WhisperExtractor(WhisperExtractorConfig(config.whisper, config.device))
     dataset = SpeechToSpeechDataset(
         config.tokenizer,
         layout="after_tokenizer" if config.tokenizer else "orpheus",
-        whisper=whisper,
-        whisper_width=whisper_width,
+        field=config.field,
+        whisper=None if config.store_embeddings else whisper,
         ratio=(config.text_per_turn, config.frames_per_turn),
         max_question_duration=config.max_question_duration,
         max_length=config.max_length,
         packed=config.pack,
     )
+    _, dataset.whisper_width = dataset.hearing.encoder_of(questions)
     new_sampler = partial(
         CutPairsSampler,
         max_source_duration=config.max_source_duration,
@@ -69,7 +62,8 @@ def main(config: Config) -> None:
     sampler = new_sampler(*pairs, shuffle=True, seed=config.seed)
     validation = None if dev_pairs is None else (dataset, new_sampler(*dev_pairs))
     torch.manual_seed(config.seed)
-    model = TokenModel(dataset.layout_for(answers).vocab_size, config.width, config.layers, prefix_width=whisper_width)
+    vocab_size = dataset.layout_for(answers).vocab_size
+    model = TokenModel(vocab_size, config.width, config.layers, prefix_width=dataset.whisper_width)
     train(model, loss, dataset, sampler, config, validation=validation)
 
 
