@@ -16,6 +16,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 import lhotse_ext
+from benchmarks.race import TUNED_MALLOC
 from benchmarks.tables import machine, print_table
 
 RECIPES = Path(__file__).parents[1] / "recipes"
@@ -57,7 +58,13 @@ def read_table(path: Path) -> list[dict]:
 
 def run(script: str, work: Path, *settings: str) -> None:
     """What the script prints goes to stderr, so that stdout has only the table."""
-    subprocess.run([sys.executable, RECIPES / f"{script}.py", *settings], cwd=work, stdout=sys.stderr, check=True)
+    subprocess.run(
+        [sys.executable, RECIPES / f"{script}.py", *settings],
+        cwd=work,
+        env=os.environ | TUNED_MALLOC,
+        stdout=sys.stderr,
+        check=True,
+    )
 
 
 def share_right(answers: list[dict]) -> str:
@@ -79,7 +86,11 @@ def speech_chat(clips: list[Clip], work: Path) -> str:
 
 
 def speech_to_speech(clips: list[Clip], work: Path) -> str:
-    """A digit is always answered by one recording: the first of the next digit in the question's split."""
+    """A second stage, from speech_chat's model. Each split answers a digit with its first recording of the next."""
+    first_stage = work.with_name("speech_chat") / "exp/speech_chat/model"
+    if not first_stage.is_dir():
+        work.with_name("speech_chat").mkdir(exist_ok=True)
+        speech_chat(clips, work.with_name("speech_chat"))
     spoken = {(clip.split, clip.digit): clip.audio for clip in reversed(clips)}
     rows = (
         {"question_audio": clip.audio, "question": NAMES[clip.digit], "split": clip.split}
@@ -88,7 +99,8 @@ def speech_to_speech(clips: list[Clip], work: Path) -> str:
     )
     table, shared = write_table(work / "pairs.jsonl", rows), [f"whisper={WHISPER}", "field=mimi"]
     run("speech_to_speech/prepare", work, f"corpus={table}", "aligner=null", *shared)
-    run("speech_to_speech/finetune", work, *shared, *TRAINING, "epochs=8", "max_tokens=640")
+    training = ["epochs=4", "max_tokens=640", "pack=true", "checkpoint_every=25"]
+    run("speech_to_speech/finetune", work, *shared, *TRAINING, f"model={first_stage}", *training)
     generating = ["part=test", "temperature=0", "max_duration=1.5", "batch_size=40"]
     run("speech_to_speech/generate", work, f"input={table}", *generating)
 

@@ -14,6 +14,7 @@ from lhotse_ext import load_field, relocate
 from lhotse_ext.extraction.job import Job
 from lhotse_ext.models.sources import weights_hash
 from lhotse_ext.store.keys import stamp_of
+from lhotse_ext.training import SpeechLanguageModel
 from lhotse_samplers import SingleCutSampler
 from tests.extraction.kit import assert_fresh, committed, run
 
@@ -72,3 +73,10 @@ def test_a_format_1_sampler_state_resumes(folder):
     sampler = SingleCutSampler(CutSet.from_file(folder / "cuts.jsonl.gz"), max_duration=0.75, shuffle=True, seed=1)
     sampler.load_state_dict(json.loads((FORMAT_1 / "sampler-state.json").read_text()))
     assert [list(batch.ids) for batch in sampler] == EXPECTED["remaining_batches"]
+
+
+def test_a_model_with_a_projector_of_format_1_gives_its_loss():
+    pytest.importorskip("transformers")
+    model, ids = SpeechLanguageModel.from_pretrained(FORMAT_1.with_name("projector-1")), torch.tensor([[1, 0, 0, 5, 6]])
+    loss = model(ids, torch.arange(12.0).reshape(2, 6).sin(), ids == 0, labels=ids).loss
+    assert (model.whisper.model, loss.item()) == ("openai/whisper-tiny", pytest.approx(2.39084, abs=1e-4))

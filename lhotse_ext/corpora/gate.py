@@ -98,7 +98,7 @@ class Gate:
         elif (cut_id := self._derived_id(split, entry, record.place)) != entry.id:
             rows = {side: cut_row(cut_id, side, clip) for side, clip in entry.clips.items()}
         self._cuts += 1
-        self._has_text = self._has_text or any(clip.text for clip in entry.clips.values())
+        self._has_text = self._has_text or bool(entry.conversation) or any(clip.text for clip in entry.clips.values())
         return [(part_name(split, side) if side else split, row) for side, row in rows.items()]
 
     def admit_ready(self, cut: ReadyCut) -> list[tuple[str, CutRow]]:

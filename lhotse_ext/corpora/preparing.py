@@ -6,7 +6,7 @@ import json
 import re
 import tempfile
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import chain
@@ -33,6 +33,7 @@ from lhotse_ext.store.folder import (
 )
 from lhotse_ext.store.manifests import checked_cuts, manifest_rows, open_cuts
 from lhotse_ext.store.publishing import writing_manifest
+from lhotse_ext.text.conversations import read_messages
 
 #: The manifests of all parts are open at once.
 MAX_PARTS = 200
@@ -71,7 +72,12 @@ class PartSummary:
         details = [f"id {self.example['id']!r}"]
         if speaker:
             details.append(f"speaker {_shorten(str(speaker))!r}")
-        details.append(f"text {_shorten(text)!r}" if text else "no text")
+        turns = []
+        with suppress(DataError):  # Most cuts have no messages.
+            turns = read_messages((self.example.get("custom") or {}).get("messages"))
+        details += [f"{turn['role']} {_shorten(turn['content'])!r}" for turn in turns[-2:]]
+        if text or not turns:
+            details.append(f"text {_shorten(text)!r}" if text else "no text")
         return f"{size}\n  first: {', '.join(details)}"
 
 

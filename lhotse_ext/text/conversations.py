@@ -37,10 +37,18 @@ def read_messages(value: Any) -> Messages:
     return messages
 
 
-def exchange(instruction: str, answer: str = "", system: str = "") -> Messages:
-    """The conversation of one instruction, and of its answer and a system message where those are not empty."""
-    turns = {"system": system, "user": instruction or AUDIO, "assistant": answer}
-    return read_messages([{"role": role, "content": content} for role, content in turns.items() if content])
+def exchange(instruction: str, answer: str = "", system: str = "", history: Any = None) -> Messages:
+    """The conversation of one instruction, and of its answer and a system message where those are not empty.
+
+    :param history: the exchanges before it, each a list of an instruction and an answer.
+    """
+    turns = [("system", system)] if system else []
+    for earlier in _as_list(history):
+        if not isinstance(earlier, list | tuple) or len(earlier) != 2:
+            raise DataError(f"the history holds {earlier!r:.60}. Make each item a list of a question and its answer.")
+        turns += zip(("user", "assistant"), earlier, strict=True)
+    turns += [("user", instruction or AUDIO), *([("assistant", answer)] if answer else [])]
+    return read_messages([{"role": role, "content": content} for role, content in turns])
 
 
 def turn_with_audio(messages: Messages) -> int:

@@ -48,7 +48,7 @@ def input_batches(
             raise ConfigError(f"Set part to one that {source} has: {', '.join(repr(name) for name in splits)}.")
         cuts = iter(checked_cuts(corpus.parts[splits[chosen]]))
         partner = partner_of(splits[chosen])
-        answers = iter(checked_cuts(corpus.parts[partner]) if partner in corpus.parts else ())
+        answers: Iterator[Cut] = iter(checked_cuts(corpus.parts[partner]) if partner in corpus.parts else ())
         is_empty = True
         while batch := list(islice(cuts, batch_size)):
             given = {answer.id: answer for answer in islice(answers, len(batch))}

@@ -55,6 +55,10 @@ class SpeechLanguageModel(nn.Module):
         """The language model's, which ``Trainer`` looks at."""
         return self.language_model.config
 
+    def gradient_checkpointing_enable(self, *arguments: Any, **options: Any) -> None:
+        """Save memory in the language model, as ``Trainer`` asks with ``gradient_checkpointing=True``."""
+        self.language_model.gradient_checkpointing_enable(*arguments, **options)
+
     def forward(
         self,
         input_ids: torch.Tensor,

@@ -8,6 +8,7 @@ import pytest
 from lhotse import CutSet
 
 from lhotse_ext import DataError, WhisperExtractor, WhisperExtractorConfig, analyze, extract, prepare
+from tests.spoken import run
 from tests.support import write_cuts, write_whisper
 
 ASKED = [("a1", "Who speaks?", "Ann:\n  007"), ("a1", "How long?", "1.50"), ("a1", "How long?", "A second")]
@@ -60,6 +61,14 @@ def test_messages_may_name_their_audio_themselves(read):
     assert list(corpus.parts[""].ids) == ["a2"]
 
 
+def test_a_folder_with_a_history_and_no_transcripts(folder, tmp_path):
+    row = {"file_name": "a1.wav", "query": "And?", "response": "No more.", "history": [["<audio> Who?", "Ann"]]}
+    (folder / "metadata.jsonl").write_text(jsonl([row]))
+    assert "user 'And?', assistant 'No more.'" in run("prepare", folder, tmp_path / "out")
+    (cut,) = CutSet.from_file(tmp_path / "out/cuts.jsonl.gz")
+    assert cut.messages == turns("<audio> Who?", "Ann") + turns("And?", "No more.")
+
+
 def test_rows_that_cannot_be_learnt_are_rejected_by_name(read):
     good = {"audio": "a1.wav", "messages": turns("<audio> Who?", "The <audio> tag is text here.")}
     faults = {
@@ -88,8 +97,8 @@ def test_columns_are_named_where_there_is_doubt(read):
 def test_a_transcript_is_no_instruction(read):
     (cut,) = read("question_audio,question,answer\na1.wav,Why is it blue?,Scattering.\n").parts[""]
     assert (cut.supervisions[0].text, cut.messages) == ("Why is it blue?", turns("<audio>", "Scattering."))
-    (cut,) = read("file,text,conversation,target\na1,Hello,c17,cat\n").parts[""]
-    assert cut.custom == {"conversation": "c17", "target": "cat"}
+    (cut,) = read("file,text,conversation,answer\na1,Hello,c17,cat\n").parts[""]
+    assert cut.custom == {"conversation": "c17", "answer": "cat"}
 
 
 @pytest.mark.parametrize("storage", ["table", "parquet", "parquet with lists"])

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from lhotse_ext.corpora.names import fold
+from lhotse_ext.corpora.names import fold, meaning_of
 from lhotse_ext.errors import DataError
 from lhotse_ext.text.conversations import Messages, check_answered, exchange, is_answered, read_messages, recordings_in
 
@@ -15,7 +15,7 @@ from lhotse_ext.text.conversations import Messages, check_answered, exchange, is
 _MESSAGES = re.compile(r"(messages|conversations?|dialog(ue)?|chat)(?P<roles>\.(role|from))?", re.IGNORECASE)
 _INSTRUCTION = re.compile(r"(text|user)?(instruction|prompt|question|query|request|user|input)(text)?")
 _ANSWER = re.compile(r"(text)?(answer|response|output|reply|assistant|completion|target)s?(text)?")
-_REPLIES = ("answer", "response", "reply")
+_HISTORY = re.compile("history")
 _SYSTEM = re.compile(r"system(prompt|message|instruction)?")
 
 
@@ -28,13 +28,15 @@ class ChatColumns:
     instruction: Sequence[str] = ()
     answer: Sequence[str] = ()
     system: Sequence[str] = ()
+    #: Holds the exchanges before the instruction, as LLaMA-Factory writes them.
+    history: Sequence[str] = ()
     #: Whether the corpus has answers. One that has none serves to ask a model.
     has_answers: bool = True
 
     @property
     def names(self) -> set[str]:
         """All these columns."""
-        return {*self.messages, *self.instruction, *self.answer, *self.system}
+        return {*self.messages, *self.instruction, *self.answer, *self.system, *self.history}
 
     def read(self, values: Mapping[str, Any], has_transcript: bool = False) -> Messages | None:
         """A row's conversation. Beside a transcript it may have none.
@@ -53,7 +55,7 @@ class ChatColumns:
             if not answer and (self.has_answers or not instruction):
                 column = next(iter([*self.answer, *self.messages, *self.instruction]))
                 raise DataError(f"the column {column!r} is empty. Fill it in.")
-            messages = exchange(instruction, answer, system)
+            messages = exchange(instruction, answer, system, next(map(values.get, self.history), None))
         if self.has_answers:
             check_answered(messages)
         return messages
@@ -80,8 +82,9 @@ def find_chat(
         answer = [column for column in answer if not any(isinstance(row.get(column), list) for row in rows)]
     if messages and not roles.get("answer") and all(any(row.get(c) for c in messages) for row in rows):
         instruction, answer = [], []
-    # Without an instruction, a column such as "target" is as likely a label. An answer is to what the recording asks.
-    answers_speech = roles.get("answer") or (roles.get("text") and any(fold(c) in _REPLIES for c in answer))
+    # Without an instruction the recording must be the question, as it is in a column such as "question_audio".
+    is_spoken = (meaning_of(roles["audio"][0]) or [""])[0] == "source_audio"
+    answers_speech = roles.get("answer") or (roles.get("text") and is_spoken)
     only_asks = not roles.get("text") and (roles.get("instruction") or "instruction" in map(fold, instruction))
     if not (messages or (answer and (instruction or answers_speech)) or only_asks):
         return None
@@ -92,7 +95,8 @@ def find_chat(
                 f"{path}: the {role} could be in column {' or '.join(map(repr, columns))}. "
                 f"Choose one with --column {role}=NAME."
             )
-    chat = ChatColumns(messages, instruction, answer, named("system", _SYSTEM), has_answers=False)
+    system, history = named("system", _SYSTEM), named("history", _HISTORY)
+    chat = ChatColumns(messages, instruction, answer, system, history, has_answers=False)
     return replace(chat, has_answers=bool(answer) or any(_has_answer(chat, row) for row in rows))
 
 
