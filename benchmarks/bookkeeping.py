@@ -1,6 +1,7 @@
-"""What ``extract`` costs apart from its models, on large corpora: ``python -m benchmarks.bookkeeping``.
+"""What ``extract`` and ``merge`` cost apart from models, on large corpora: ``python -m benchmarks.bookkeeping``.
 
-The corpus's files are empty and the shards have only their lists, since neither is read by this work.
+The corpus's files are empty and the shards have only their lists, since neither is read by this work. For the work
+that copies arrays, the corpus has one field, and real shards of one small array for each cut.
 """
 
 import argparse
@@ -12,16 +13,20 @@ import re
 import sys
 import tempfile
 import time
+from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
+from functools import partial
 from pathlib import Path
 
+import numpy as np
 from lhotse import CutSet
 
 from benchmarks.tables import machine, print_table
-from lhotse_ext import SnacExtractor, extract
+from lhotse_ext import SnacExtractor, extract, merge, split
 from lhotse_ext.extraction.job import Job
 from lhotse_ext.files import writing_jsonl
 from lhotse_ext.store.keys import RECORD, pack_keys, record_digests, stamp_of
+from lhotse_ext.store.shards import ShardWriter
 
 CUTS_IN_FILE, CUTS_IN_SHARD, RANKS = 10, 1000, 512
 WIDTHS = {"whisper": 1280, "snac": 7}
@@ -31,6 +36,7 @@ FIELDS = {
     "snac": {"extractor": "snac", "model": "hubertsiuzdak/snac_24khz", "weights": "2" * 16}
     | {"frame_shift": 2048 / 24000, "codebook_size": 4096},
 }
+CODES = {"snac": FIELDS["snac"]}
 
 
 def make_row(number: int, audio: Path, words: list[str], seeded: random.Random) -> dict:
@@ -53,12 +59,12 @@ def make_row(number: int, audio: Path, words: list[str], seeded: random.Random) 
     }
 
 
-def make_job(scratch: Path, count: int) -> tuple[Path, Path]:
+def make_job(scratch: Path, count: int, with_arrays: bool = False) -> tuple[Path, Path]:
     """A manifest of ``count`` cuts, and a folder in which all their arrays are committed."""
     seeded, manifest, audio = random.Random(0), scratch / "cuts.jsonl.gz", scratch / "audio"
     words = ["".join(seeded.choices("etaoinshrdlucmfw", k=seeded.randint(2, 9))) for _ in range(5000)]
     audio.mkdir(parents=True)
-    job = Job(scratch / "out", FIELDS)
+    job = Job(scratch / "out", CODES if with_arrays else FIELDS)
     job.begin([""])
     with writing_jsonl(manifest, plain=True) as write:
         for first in range(0, count, CUTS_IN_SHARD):
@@ -67,13 +73,23 @@ def make_job(scratch: Path, count: int) -> tuple[Path, Path]:
                 write(row := make_row(number, audio, words, seeded))
                 durations[stamp_of(row, job.folder, 0).key] = row["duration"]
             record_digests(job.folder, pack_keys(key + key[::-1] for key in durations).view(RECORD))
-            for name, width in WIDTHS.items():
+            for name in job.wanted:
                 shift = FIELDS[name]["frame_shift"]
-                shapes = {key: [math.ceil(duration / shift), width] for key, duration in durations.items()}
+                shapes = {key: [math.ceil(duration / shift), WIDTHS[name]] for key, duration in durations.items()}
+                if with_arrays:
+                    write_shard(job.shard_folder(name), shapes)
+                    continue
                 shard = job.shard_folder(name) / f"20260101T000000-{first:012x}.h5"
                 shard.touch()
                 shard.with_suffix(".json").write_text(json.dumps({"format": 1, "bytes": 0, "arrays": shapes}))
     return manifest, job.folder
+
+
+def write_shard(folder: Path, shapes: dict[str, list[int]]) -> None:
+    writer, codes = ShardWriter(folder), np.random.default_rng(0).integers(4096, size=(200, 7), dtype=np.int16)
+    for key, (frames, _) in shapes.items():
+        writer.add(key, codes[:frames])
+    writer.commit()
 
 
 class StandIn(SnacExtractor):
@@ -93,27 +109,29 @@ def peak_bytes() -> int:
     return 1024 * int(re.search(r"VmHWM:\s+(\d+)", Path("/proc/self/status").read_text())[1])
 
 
-def timed_extract(manifest: Path, folder: Path, rank: int, world_size: int) -> tuple[float, int]:
-    """The seconds that one call takes, and the bytes by which it raises the peak of memory."""
-    extractors = {name: StandIn(provenance) for name, provenance in FIELDS.items()}
-    cuts = CutSet.from_jsonl_lazy(manifest)
+def timed(work: Callable[[], object]) -> tuple[float, int]:
+    """The CPU seconds that ``work`` takes, and the bytes by which it raises the peak of memory."""
     Path("/proc/self/clear_refs").write_text("5")  # Forget the peak of the imports.
-    before, began = peak_bytes(), time.perf_counter()
-    extract(cuts, extractors, folder, rank=rank, world_size=world_size, progress=False)
-    return time.perf_counter() - began, peak_bytes() - before
+    before, began = peak_bytes(), time.process_time()
+    work()
+    return time.process_time() - began, peak_bytes() - before
 
 
-def measure(manifest: Path, folder: Path, count: int, rank: int, world_size: int) -> str:
+def timed_extract(manifest: Path, folder: Path, rank: int, world_size: int, fields: dict = FIELDS) -> tuple[float, int]:
+    extractors = {name: StandIn(provenance) for name, provenance in fields.items()}
+    cuts = CutSet.from_jsonl_lazy(manifest)
+    return timed(partial(extract, cuts, extractors, folder, rank=rank, world_size=world_size, progress=False))
+
+
+def measure(count: int, timed_work: Callable[..., tuple[float, int]], *arguments: object) -> str:
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as fresh:
-        seconds, added = fresh.submit(timed_extract, manifest, folder, rank, world_size).result()
+        seconds, added = fresh.submit(timed_work, *arguments).result()
     cell = f"{seconds:.1f} s; {added / count:,.0f} B"
-    print(f"{count:,} cuts, rank {rank} of {world_size}: {cell}", file=sys.stderr)  # The table is long in coming.
+    print(f"{count:,} cuts: {cell}", file=sys.stderr)  # The table is long in coming.
     return cell
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--cuts", type=int, nargs="+", default=[200_000, 2_000_000], help="the corpus sizes")
+def without_copying(scratch: Path, count: int) -> dict[str, str]:
     works = {
         f"One of {RANKS} ranks, with nothing to do": (RANKS // 2, RANKS),
         "`extract` when only the manifest is missing": (0, 1),
@@ -121,13 +139,35 @@ def main() -> None:
         "The first of two ranks": (0, 2),
         "The second, which checks the other's files and joins": (1, 2),
     }
-    columns = {}
-    for count in parser.parse_args().cuts:
-        with tempfile.TemporaryDirectory() as name:
-            manifest, folder = make_job(Path(name).resolve(), count)
-            columns[f"{count:,} cuts"] = [measure(manifest, folder, count, *rank) for rank in works.values()]
+    manifest, folder = make_job(scratch, count)
+    return {work: measure(count, timed_extract, manifest, folder, *rank) for work, rank in works.items()}
+
+
+def copying(scratch: Path, count: int) -> dict[str, str]:
+    manifest, folder = make_job(scratch, count, with_arrays=True)
+    timed_extract(manifest, folder, 0, 1, CODES)
+    split(folder, scratch / "parts", dev="5%", progress=False)
+    merging = partial(merge, scratch / "parts", scratch / "merged", progress=False)
+    taking_over = folder / "cuts.jsonl.gz", scratch / "new", 0, 1, CODES
+    return {
+        "`merge` of a train and a dev part": measure(count, timed, merging),
+        "`extract` into a new folder, which takes over every array": measure(count, timed_extract, *taking_over),
+    }
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--cuts", type=int, nargs="*", default=[200_000, 2_000_000], help="the corpus sizes")
+    parser.add_argument("--copied", type=int, nargs="*", default=[100_000], help="those for the work that copies")
+    options = parser.parse_args()
     print(machine())
-    print_table(["Work; added memory a cut", *columns], zip(works, *columns.values(), strict=True))
+    for works, counts in ((without_copying, options.cuts), (copying, options.copied)):
+        columns = {}
+        for count in counts:
+            with tempfile.TemporaryDirectory() as name:
+                columns[f"{count:,} cuts"] = works(Path(name).resolve(), count)
+        rows = ([work, *(column[work] for column in columns.values())] for work in next(iter(columns.values()), ()))
+        print_table(["Work; added memory a cut", *columns], rows)
 
 
 if __name__ == "__main__":

@@ -1,7 +1,9 @@
 """Arrays of samples: mixing them down, resampling them, and noticing those that would reach a model spoiled."""
 
 import math
+from collections import deque
 from collections.abc import Collection, Iterable
+from itertools import chain
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -16,6 +18,7 @@ MAX_CANCELLATION_DB = 10.0
 
 _TOTAL_CANCELLATION_DB = 120.0
 _MOST_CHANNELS = 64
+_NO_SAMPLES = np.empty(0, np.float32)
 _LARGEST_SAMPLE = 2.0**32  # Even 32-bit integers that were saved as floats stay below this.
 
 
@@ -34,6 +37,8 @@ def to_mono(samples: Any) -> np.ndarray:
         raise DataError(f"Audio must have shape (samples,) or (channels, samples), not {samples.shape}.")
     if samples.size == 0:
         raise DataError("The audio is empty.")
+    if samples.ndim == 1 and samples.dtype == np.float32 and -MAX_PEAK <= samples.min() <= samples.max() <= MAX_PEAK:
+        return np.ascontiguousarray(samples)  # So it is with every clip of an extraction.
     if samples.dtype in (np.int16, np.int32):
         samples = samples / np.float32(-np.iinfo(samples.dtype).min)
     elif samples.dtype.kind != "f":
@@ -82,6 +87,12 @@ def resample_blocks(
 ) -> dict[int, np.ndarray]:
     """Join mono ``blocks``, which hold at most ``num_samples`` in all, at each of ``rates``."""
     streams = {rate: soxr.ResampleStream(sampling_rate, rate, 1) for rate in rates if rate != sampling_rate}
+    blocks = iter(blocks)
+    first = next(blocks, _NO_SAMPLES)
+    if len(first) == num_samples > 0:  # Most clips come in one block, which then needs no copy.
+        deque(blocks, maxlen=0)  # A reader may find fault with the file at its end.
+        whole = {rate: streams[rate].resample_chunk(first, last=True) if rate in streams else first for rate in rates}
+        return {rate: samples if len(samples) else np.zeros(1, np.float32) for rate, samples in whole.items()}
     # The outputs are filled in place: joining blocks at the end would double the memory of a long recording.
     outputs = {rate: np.zeros(math.ceil(num_samples * rate / sampling_rate) + 1, np.float32) for rate in rates}
     lengths = dict.fromkeys(rates, 0)
@@ -92,9 +103,9 @@ def resample_blocks(
             output[lengths[rate] : lengths[rate] + len(resampled)] = resampled
             lengths[rate] += len(resampled)
 
-    for block in blocks:
+    for block in chain([first], blocks):
         append(block, last=False)
-    append(np.empty(0, np.float32), last=True)
+    append(_NO_SAMPLES, last=True)
     return {rate: output[: max(1, lengths[rate])] for rate, output in outputs.items()}
 
 

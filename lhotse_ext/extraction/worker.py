@@ -10,7 +10,7 @@ import time
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import closing
+from contextlib import ExitStack, closing
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -295,9 +295,10 @@ class _Output:
 
     def _commit(self) -> None:
         pairs = [self._digests.popleft() for _ in range(len(self._digests))]
-        record_digests(self._folder, pack_keys(key + digest for key, digest in pairs).view(RECORD))
-        for writer in self._writers.values():
-            writer.commit()
+        with ExitStack() as afterwards:  # No shard stays open, whatever fails.
+            for writer in self._writers.values():
+                afterwards.callback(writer.commit)
+            record_digests(self._folder, pack_keys(key + digest for key, digest in pairs).view(RECORD))
         self._committed_at = time.monotonic()
 
 

@@ -8,7 +8,6 @@ import os
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack, closing
-from itertools import chain
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
@@ -24,12 +23,12 @@ from lhotse_ext.errors import ConfigError, DataError, Rejection, describe_reject
 from lhotse_ext.extraction.job import Job
 from lhotse_ext.extractors.settings import check_choice
 from lhotse_ext.faults.fields import spoken_tracks
-from lhotse_ext.faults.leaks import HeldOut
 from lhotse_ext.faults.models import OneModel
 from lhotse_ext.files import plain_json_line, replacing, user_path, writing_in
 from lhotse_ext.reshaping.copying import ArrayCopier, AudioCopier, digests_of_fields, is_extracted, tracks_of
 from lhotse_ext.reshaping.merge_inputs import Input, Mergeable, cuts_of, open_inputs
 from lhotse_ext.reshaping.merge_ledger import Ledger, Namesakes
+from lhotse_ext.reshaping.ties import Census
 from lhotse_ext.store.fields import arrays_of
 from lhotse_ext.store.folder import (
     job_path,
@@ -149,14 +148,14 @@ class _Merge:
         if not written_manifests(self._folder):
             self._receipt.write(np.empty(0, np.int64))
             write_fields(self._folder, self._fields.extracted)  # Until there are manifests, it says "not finished".
-        held_out = self._held_out()
+        leaks = self._find_leaks(progress)
         cuts = _with_bar(cuts_of(self._inputs), "Copying", self._sizes.total(), progress)
         with closing(self._arrays):
             for number, (_, _, cut) in enumerate(cuts):
                 if number % _CUTS_PER_REOPENING == 0:
                     close_files()
                 if (namesakes := self._ledger.namesakes(number, cut)).own.is_kept:  # Its partner may have failed.
-                    self._take(cut, namesakes, held_out)
+                    self._take(cut, namesakes, leaks[number])
         for index, unusable in self._unusable.items():
             if 2 * unusable > self._sizes[index]:
                 raise DataError(
@@ -194,23 +193,25 @@ class _Merge:
         if self.rejected:
             yield describe_rejections(self.rejected, rejections_path(self._folder))
 
-    def _held_out(self) -> HeldOut:
-        parts = defaultdict(list)
-        for each in self._inputs:
-            for part, cuts in each.parts.items():
-                parts[part].append(cuts)
-        held_out = {part: chain(*cuts) for part, cuts in parts.items() if is_held_out(part)}
-        return HeldOut(held_out if len(held_out) < len(parts) else {})
+    def _find_leaks(self, progress: bool) -> np.ndarray:
+        """A mask of the cuts that are not held out, though their recording is."""
+        parts = [(part, cuts) for each in self._inputs for part, cuts in each.parts.items()]
+        if len({is_held_out(part) for part, _ in parts}) < 2:
+            return np.zeros(self._sizes.total(), bool)
+        census = Census({f"{number}. {part}": cuts for number, (part, cuts) in enumerate(parts, start=1)}, 0, progress)
+        sizes = [numbers.stop - numbers.start for numbers in census.ranges.values()]
+        held_out = np.repeat([is_held_out(part) for part, _ in parts], sizes)
+        return np.isin(census.copies, census.copies[held_out]) & ~held_out
 
-    def _take(self, cut: Cut, namesakes: Namesakes, held_out: HeldOut) -> None:
+    def _take(self, cut: Cut, namesakes: Namesakes, is_leak: bool) -> None:
         """Keep a cut, or else drop it together with its partner."""
         own, unit = namesakes.own, namesakes.unit(namesakes.own)
         row = cut.to_dict() if cut.is_in_memory else row_of(cut)
         paths, reason = [path for _, _, path in files_in(row)], ""
         try:
             namesakes.check_pair()
-            if not is_held_out(own.part) and (twin := held_out.twin_of(cut)):
-                reason = f"Its recording is held out, as {twin.id!r} in {twin.part}, so it must not be trained on."
+            if is_leak:
+                reason = "Its recording is also held out, so it must not be trained on."
             elif not (copy := namesakes.earlier_copy()):
                 self._copy(cut, row, namesakes)
                 return

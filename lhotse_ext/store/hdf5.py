@@ -25,6 +25,7 @@ from lhotse_ext.files import replacing
 _CHUNK_BYTES = 1 << 20  # What one checksum covers, and so the least that reading part of an array costs.
 _OPEN_FILES = 128
 _FLETCHER_COLUMNS = 2048
+_CACHE_BYTES = 1 << 18  # Of HDF5's structures while writing, which take twenty times as much in memory.
 
 # A slot holds a chunk's tag, its place in the file, its rows when full and its data type. A digest of these and of
 # the chunk's values follows.
@@ -50,6 +51,10 @@ def writing_arrays(path: Path) -> Iterator[Callable[[str, np.ndarray], None]]:
 
         # From this version of the file format, HDF5's own structures carry checksums too.
         with h5py.File(disk, "w", libver=("v110", "v110")) as file:
+            cache = file.id.get_mdc_config()
+            cache.set_initial_size, cache.min_size = True, _CACHE_BYTES
+            cache.initial_size = cache.max_size = _CACHE_BYTES
+            file.id.set_mdc_config(cache)
             yield add
         disk.seek(0, os.SEEK_END)
         disk.write(index.to_bytes())

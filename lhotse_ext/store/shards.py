@@ -22,7 +22,7 @@ from lhotse_ext.store.freshness import written_at
 from lhotse_ext.store.hdf5 import writing_arrays
 from lhotse_ext.store.keys import KEY, RECORD, find_keys, is_among, keys_of, pack_keys, record_digests, records_with
 
-_MOST_BYTES, _MOST_ARRAYS = 256 << 20, 20_000
+_MOST_BYTES, _MOST_ARRAYS = 256 << 20, 5000
 _PLACE = np.dtype([("shard", "<i4"), ("shape", "<i4"), ("key", KEY)])
 
 _log = logging.getLogger(__name__)

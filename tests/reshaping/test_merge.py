@@ -180,7 +180,8 @@ def test_audio_from_tars_commands_and_mixes_becomes_files(tmp_path):
 
 def test_windows_padding_shar_and_lhotses_own_storage_keep_their_values(tmp_path):
     with NumpyFilesWriter(tmp_path / "features") as storage:
-        cuts = [cut.compute_and_store_features(Fbank(FbankConfig(RATE, frame_shift=0.02)), storage) for cut in clips(tmp_path / "audio")]
+        fbank = Fbank(FbankConfig(RATE, frame_shift=0.02))
+        cuts = [cut.compute_and_store_features(fbank, storage) for cut in clips(tmp_path / "audio")]
     cuts = run(CutSet.from_cuts(cuts), tmp_path / "a")[0].to_eager()
     (tmp_path / "shar").mkdir()
     cuts.drop_features().to_shar(tmp_path / "shar", {"recording": "wav", "a": "numpy"})
