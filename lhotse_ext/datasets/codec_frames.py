@@ -119,7 +119,7 @@ class CodecFramesDataset(CutDataset):
         for codebook, delay in enumerate(delays):
             labels[len(text) + delay :][: len(frames), codebook] = frames[:, codebook]
         is_audio = np.arange(len(labels)) >= len(text)
-        filler = codec_of(cut, self._field).codebook_size if self._delay_code is None else self._delay_code
+        filler: Any = codec_of(cut, self._field).codebook_size if self._delay_code is None else self._delay_code
         return {
             "text_ids": np.pad(np.array(text, np.int64), (0, len(labels) - len(text))),
             "codes": np.where(labels == IGNORED, filler, labels) * is_audio[:, None],

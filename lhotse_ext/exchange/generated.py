@@ -46,10 +46,10 @@ def write_speech(output: str | os.PathLike[str], clips: Iterable[Speech], *, ove
     output = user_path(output)
     if output.suffix.lower() == ".wav":
         refuse_to_replace([output], bears_our_name, overwrite)
-        first, *others = list(islice(clips, 2)) or [None]
-        if first is None or others:
+        found = list(islice(clips, 2))
+        if len(found) != 1:
             raise ConfigError(f"{output} can hold exactly one clip. For several, give a folder as the output.")
-        write_wav(output, first.audio, first.sampling_rate, overwrite=overwrite)
+        write_wav(output, found[0].audio, found[0].sampling_rate, overwrite=overwrite)
         return 1
 
     table, earlier = output / _TABLE, _earlier_clips(output)
