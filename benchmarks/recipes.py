@@ -112,9 +112,26 @@ def speech_to_speech(clips: list[Clip], work: Path) -> str:
     return f"{share_right(read_table(work / 'answers/metadata.jsonl'))}; {heard}"
 
 
+def whisper_finetuning(clips: list[Clip], work: Path) -> str:
+    """The training speakers' last take chooses the model. The normaliser counts 7 and seven as one word."""
+
+    def row(clip: Clip) -> dict:
+        is_last = clip.split == "train" and clip.audio.endswith(f"_{MOST_TAKES - 1}.wav")
+        return {"audio": clip.audio, "text": NAMES[clip.digit], "split": "dev" if is_last else clip.split}
+
+    table = write_table(work / "digits.jsonl", map(row, clips))
+    run("whisper_finetuning/prepare", work, f"corpus={table}", f"model={WHISPER}")
+    training = ["tune=lora", "freeze_encoder=true", "learning_rate=5e-4", "max_cuts=8", "checkpoint_every=9"]
+    run("whisper_finetuning/train", work, f"model={WHISPER}", "epochs=1", *training)
+    models = (WHISPER, work / "exp/whisper_finetuning/model")
+    before, after = (lhotse_ext.score(table, model, language="en", parts=["test"]).wer for model in models)
+    return f"{after:.2%} word errors, from the pretrained model's {before:.2%}"
+
+
 PROOFS: dict[str, Callable[[list[Clip], Path], str]] = {
     "speech_chat": speech_chat,
     "speech_to_speech": speech_to_speech,
+    "whisper_finetuning": whisper_finetuning,
 }
 
 
