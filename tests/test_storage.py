@@ -8,7 +8,8 @@ import pytest
 
 from lhotse_ext import analyze, extract, load_field
 from lhotse_ext.store import hdf5
-from lhotse_ext.store.shards import store_arrays
+from lhotse_ext.store.fields import all_finite
+from lhotse_ext.store.shards import ShardWriter, store_arrays
 
 ALL = slice(None)
 
@@ -36,15 +37,43 @@ def test_any_rows_of_any_array_equal_h5pys(tmp_path, monkeypatch, dtype):
 
 @pytest.mark.parametrize("size", [1, 2, 3, 4095, 4096, 4098, 50_001, 1_500_001])
 def test_the_chunks_and_their_checksums_are_hdf5s_own(tmp_path, size):
-    arrays = {
-        str(byte): np.full(size, byte, np.uint8) for byte in (0, 1, 255)
-    }  # 0 and 65,535 are special sums.
+    arrays = {str(byte): np.full(size, byte, np.uint8) for byte in (0, 1, 255)}  # 0 and 65,535 are special sums.
     arrays["random"] = np.random.default_rng(size).integers(256, size=size, dtype=np.uint8)
     with h5py.File(write(tmp_path / "a.h5", arrays)) as ours, h5py.File(tmp_path / "b.h5", "w") as theirs:
         for key, array in arrays.items():
             expected = theirs.create_dataset(key, data=array, chunks=ours[key].chunks, fletcher32=True)
             for first in range(0, size, expected.chunks[0]):
                 assert ours[key].id.read_direct_chunk((first,)) == expected.id.read_direct_chunk((first,))
+
+
+def test_a_shard_of_more_arrays_than_hdf5_caches_opens_in_h5py(tmp_path):
+    arrays = {f"{i:024x}": np.full((1 + i % 140, 2), i, np.int16) for i in range(1500)}
+    writer = ShardWriter(tmp_path)
+    (path,) = {writer.add(key, array) for key, array in arrays.items()}
+    writer.commit()
+    with h5py.File(path) as file:
+        assert all(np.array_equal(file[key], array) for key, array in arrays.items())
+
+
+@pytest.mark.parametrize("room", [0, 3000, 200_000, 1_000_000])
+def test_a_full_disk_is_reported_and_leaves_nothing(tmp_path, room):
+    resource = pytest.importorskip("resource")
+    limits, writer = resource.getrlimit(resource.RLIMIT_FSIZE), ShardWriter(tmp_path)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (room, limits[1]))
+    try:
+        with pytest.raises(OSError, match="too large"):
+            for i in range(2500):
+                writer.add(f"{i:024x}", np.ones(100, np.int16))
+            writer.commit()
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert not list(tmp_path.iterdir())
+
+
+def test_half_precision_is_finite_exactly_where_numpy_says_so():
+    values = np.arange(1 << 16, dtype=np.uint16).view(np.float16)
+    assert all_finite(values[np.isfinite(values)])
+    assert not any(all_finite(np.array([1, each, -1], np.float16)) for each in values[~np.isfinite(values)])
 
 
 def test_a_flipped_bit_anywhere_never_gives_other_values(tmp_path, monkeypatch):

@@ -59,7 +59,9 @@ def _read_int16(samples: Span, header: Header, first: int, count: int) -> Iterat
         content = samples.read(start * frame_bytes, min(_BLOCK, first + count - start) * frame_bytes)
         whole_frames = len(content) // frame_bytes
         integers = np.frombuffer(content, "<i2", whole_frames * header.num_channels)
-        yield np.multiply(integers, 2.0**-15, dtype=np.float32).reshape(whole_frames, header.num_channels).T
+        floats = integers.astype(np.float32)
+        floats *= 2.0**-15
+        yield floats.reshape(whole_frames, header.num_channels).T
 
 
 def _read_by_libsndfile(span: Span, inspection: Inspection, first: int, count: int) -> Iterator[np.ndarray]:

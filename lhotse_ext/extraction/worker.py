@@ -8,10 +8,11 @@ import logging
 import math
 import time
 from collections import deque
-from collections.abc import Callable, Generator, Iterable, Mapping
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, replace
+from itertools import chain
 
 import numpy as np
 import soundfile
@@ -33,6 +34,7 @@ _BATCH_SECONDS = 5
 _LARGEST_BATCH = 600  # Seconds of audio.
 _AHEAD_SECONDS = 900  # 144 MB at Whisper's and SNAC's rates together.
 _AHEAD_CLIPS = 256
+_GROUP_SECONDS, _GROUP_CLIPS = 60, 16
 _MOST_THREADS = 8
 
 _log = logging.getLogger(__name__)
@@ -214,19 +216,38 @@ def _read_ahead(
     """
     # torch's own count of threads is no guide: torchrun and Dask set it to 1.
     pool = ThreadPoolExecutor(min(usable_cores(), _MOST_THREADS), "lhotse-ext-reader")
-    queue: deque[tuple[Item, Future[Clip | DataError]]] = deque()
-    seconds = 0.0
+    queue: deque[tuple[list[Item], Future[deque[Clip | DataError]]]] = deque()
+
+    def oldest() -> Iterator[tuple[Item, Clip | DataError]]:
+        group, future = queue.popleft()
+        return ((item, future.result().popleft()) for item in group)
+
     try:
-        for item in items:
-            seconds += item.cut.duration
-            while queue and (seconds > _AHEAD_SECONDS or len(queue) >= _AHEAD_CLIPS):
-                seconds -= queue[0][0].cut.duration
-                yield queue[0][0], queue.popleft()[1].result()
-            queue.append((item, pool.submit(_read, job, item, rates)))
+        for group in _groups(items):
+            while queue and _is_too_much([*chain.from_iterable(each for each, _ in queue), *group]):
+                yield from oldest()
+            queue.append((group, pool.submit(deque, (_read(job, item, rates) for item in group))))
         while queue:
-            yield queue[0][0], queue.popleft()[1].result()
+            yield from oldest()
     finally:
         pool.shutdown(wait=False, cancel_futures=True)
+
+
+def _groups(items: Iterable[Item]) -> Iterator[list[Item]]:
+    """Short clips are read a few at a time, which spares the threads many turns. The first get a thread each."""
+    group: list[Item] = []
+    for number, item in enumerate(items):
+        is_full = len(group) > min(number // _MOST_THREADS, _GROUP_CLIPS - 1)
+        if is_full or (group and sum(each.cut.duration for each in (*group, item)) > _GROUP_SECONDS):
+            yield group
+            group = []
+        group.append(item)
+    if group:
+        yield group
+
+
+def _is_too_much(items: list[Item]) -> bool:
+    return len(items) > _AHEAD_CLIPS or sum(item.cut.duration for item in items) > _AHEAD_SECONDS
 
 
 def _read(job: Job, item: Item, rates: Mapping[str, int | None]) -> Clip | DataError:

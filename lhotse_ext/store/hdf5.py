@@ -9,7 +9,7 @@ shortcut. HDF5 reads any array that the table lacks, or whose bytes do not match
 import math
 import os
 import struct
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import lru_cache
 from io import FileIO
@@ -38,15 +38,26 @@ _TYPES = {name.encode().ljust(4, b"\0"): np.dtype(name) for name in ("<f2", "<f4
 
 
 @contextmanager
-def writing_arrays(path: Path) -> Iterator[Callable[[str, np.ndarray], None]]:
-    """Yield a function that writes an array under a key. The file appears after the block, whole or not at all."""
-    index = _ChunkIndex()
-    with replacing(path) as scratch, _ShieldingFile(scratch, "w+") as disk:
+def writing_arrays(path: Path) -> Iterator[Callable[[Mapping[str, np.ndarray]], None]]:
+    """Yield a function that writes arrays under their keys. The file appears after the block, whole or not at all.
 
-        def add(key: str, array: np.ndarray) -> None:
-            chunks = math.ceil(array.nbytes / _CHUNK_BYTES)
-            rows = math.ceil(len(array) / chunks)  # Chunks are even, as a part-filled one takes its full size on disk.
-            index.add(key, array, rows, _write_chunks(file, key, array, rows))
+    The result is what ``create_dataset`` gives with ``fletcher32=True``. But HDF5 only finds each chunk its place. It
+    would copy the values twice, and sum them slowly while it holds the interpreter's lock.
+    """
+    index = _ChunkIndex()
+    with replacing(path) as scratch, _Disk(scratch, "w+") as disk:
+
+        def add(arrays: Mapping[str, np.ndarray]) -> None:
+            # All are placed first, as HDF5 is several times slower when the values have passed through the caches.
+            layouts = [_place(file, key, array, disk.stand_in) for key, array in arrays.items()]
+            for (key, array), (rows, places) in zip(arrays.items(), layouts, strict=True):
+                for number, place in enumerate(places):
+                    values = np.ascontiguousarray(array[number * rows :][:rows])
+                    octets, size = values.reshape(-1).view(np.uint8), rows * array.nbytes // len(array)
+                    index.add(_HEAD.pack(_tag(key, array.shape, number), place, rows, array.dtype.str.encode()), values)
+                    disk.seek(place)
+                    disk.write(octets)
+                    disk.write(bytes(size - len(octets)) + _fletcher32(octets, size))
             disk.raise_failure()
 
         # From this version of the file format, HDF5's own structures carry checksums too.
@@ -61,16 +72,23 @@ def writing_arrays(path: Path) -> Iterator[Callable[[str, np.ndarray], None]]:
         disk.raise_failure()
 
 
-class _ShieldingFile(FileIO):
-    """Keeps a failure to write from HDF5, which does not survive a full disk, until it is asked for."""
+class _Disk(FileIO):
+    """A file that keeps its failures from HDF5, which does not survive a full disk, until they are asked for."""
 
     _failure: OSError | None = None
+    _stand_in = np.empty(0, np.uint8)
+
+    def stand_in(self, size: int) -> np.ndarray:
+        """Bytes to hand HDF5 in place of a chunk. They are not written."""
+        if size > len(self._stand_in):
+            self._stand_in = np.ones(size, np.uint8)  # Unlike zeros, these would fail their checksum.
+        return self._stand_in[:size]
 
     def write(self, content: Any) -> int:
-        rest = memoryview(content)
+        rest = np.frombuffer(content, np.uint8)
         try:
-            while rest:
-                rest = rest[super().write(rest) :]
+            while len(rest) and not np.may_share_memory(rest, self._stand_in):
+                rest = rest[super().write(rest.data) :]
         except OSError as error:
             self._failure = error
         return len(content)
@@ -83,31 +101,28 @@ class _ShieldingFile(FileIO):
             raise self._failure
 
 
-def _write_chunks(file: h5py.File, key: str, array: np.ndarray, rows: int) -> list[int]:
-    """Write what ``create_dataset`` would with ``fletcher32=True``, but faster. Give the places of the chunks."""
-    shape, settings = (rows, *array.shape[1:]), h5py.h5p.create(h5py.h5p.DATASET_CREATE)
-    settings.set_chunk(shape)
+def _place(file: h5py.File, key: str, array: np.ndarray, stand_in: Callable[[int], Any]) -> tuple[int, list[int]]:
+    """Create an array's dataset. Give the rows of its chunks, and the byte at which each starts."""
+    chunks = math.ceil(array.nbytes / _CHUNK_BYTES)
+    rows = math.ceil(len(array) / chunks)  # Chunks are even, as a part-filled one takes its full size on disk.
+    settings = h5py.h5p.create(h5py.h5p.DATASET_CREATE)
+    settings.set_chunk((rows, *array.shape[1:]))
     settings.set_fletcher32()
     settings.set_obj_track_times(False)
     kind, space = h5py.h5t.py_create(array.dtype, logical=True), h5py.h5s.create_simple(array.shape)
-    stored = h5py.h5d.create(file.id, key.encode(), kind, space, settings)
-    size = math.prod(shape) * array.itemsize
-    chunk = np.empty(size + 4, np.uint8)
-    values = chunk[:size].view(array.dtype).reshape(shape)
-    for first in range(0, len(array), rows):
-        filled = min(rows, len(array) - first)
-        values[:filled], values[filled:], chunk[size:] = array[first : first + rows], 0, 0
-        chunk[size:] = _fletcher32(chunk[: size + size % 2].view("<u2"))
-        stored.write_direct_chunk((first, *[0] * (array.ndim - 1)), chunk)
-    return [stored.get_chunk_info(number).byte_offset for number in range(math.ceil(len(array) / rows))]
+    stored, firsts = h5py.h5d.create(file.id, key.encode(), kind, space, settings), range(0, len(array), rows)
+    for first in firsts:
+        stored.write_direct_chunk((first, *[0] * (array.ndim - 1)), stand_in(rows * array.nbytes // len(array) + 4))
+    return rows, [stored.get_chunk_info(number).byte_offset for number in range(len(firsts))]
 
 
-def _fletcher32(words: np.ndarray) -> list[int]:
-    """The four bytes of HDF5's checksum. HDF5's own loop is slower, and holds the interpreter's lock.
+def _fletcher32(octets: np.ndarray, size: int) -> bytes:
+    """HDF5's checksum of ``size`` bytes, which are ``octets`` and then zeros.
 
-    They are two sums modulo 65,535: of the words, and of each word times its distance from the end. The second
+    It is two sums modulo 65,535: of the 16-bit words, and of each word times its distance from the end. The second
     follows from the sums of the rows and columns of a table of the words. Their byte order changes only the result's.
     """
+    words = (np.append(octets, np.uint8(0)) if len(octets) % 2 else octets).view("<u2")
     rest = words[: len(words) % _FLETCHER_COLUMNS]
     total, weighted = int(rest.sum()), int(rest @ np.arange(len(words), len(words) - len(rest), -1))
     if len(table := words[len(rest) :].reshape(-1, _FLETCHER_COLUMNS)):
@@ -115,7 +130,8 @@ def _fletcher32(words: np.ndarray) -> list[int]:
         total += int(rows.sum())
         weighted += _FLETCHER_COLUMNS * int(rows @ np.arange(len(rows) - 1, -1, -1))
         weighted += int(columns @ np.arange(_FLETCHER_COLUMNS, 0, -1))
-    return list(struct.pack(">HH", *(each and (each - 1) % 0xFFFF + 1 for each in (total, weighted))))
+    weighted += total * (math.ceil(size / 2) - len(words))
+    return struct.pack(">HH", *(each and (each - 1) % 0xFFFF + 1 for each in (total, weighted)))
 
 
 def read_array(path: str, key: str, shape: Sequence[int], rows: slice) -> np.ndarray:
@@ -155,11 +171,8 @@ class _ChunkIndex:
     def __init__(self) -> None:
         self._entries: list[bytes] = []
 
-    def add(self, key: str, array: np.ndarray, rows: int, places: Sequence[int]) -> None:
-        """Note that ``array`` lies in chunks of ``rows`` rows, which start at the bytes ``places``."""
-        for number, place in enumerate(places):
-            head = _HEAD.pack(_tag(key, array.shape, number), place, rows, array.dtype.str.encode())
-            self._entries.append(head + _digest(head, np.ascontiguousarray(array[number * rows :][:rows])))
+    def add(self, head: bytes, values: np.ndarray) -> None:
+        self._entries.append(head + _digest(head, values))
 
     def to_bytes(self) -> bytes:
         size = 2 * len(self._entries) + 1

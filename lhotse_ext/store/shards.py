@@ -23,6 +23,7 @@ from lhotse_ext.store.hdf5 import writing_arrays
 from lhotse_ext.store.keys import KEY, RECORD, find_keys, is_among, keys_of, pack_keys, record_digests, records_with
 
 _MOST_BYTES, _MOST_ARRAYS = 256 << 20, 5000
+_WAITING_BYTES, _WAITING_ARRAYS = 16 << 20, 64  # Arrays are written faster some at a time.
 _PLACE = np.dtype([("shard", "<i4"), ("shape", "<i4"), ("key", KEY)])
 
 _log = logging.getLogger(__name__)
@@ -45,32 +46,39 @@ class ShardWriter:
     def __init__(self, folder: Path) -> None:
         self._folder, self._open = folder, ExitStack()
         self._shapes: dict[str, tuple[int, ...]] = {}
+        self._waiting: dict[str, np.ndarray] = {}
 
     def add(self, key: str, array: np.ndarray) -> Path:
         """Give the shard that the array will be in. A failure loses the arrays that are not committed."""
         if not self._shapes:
             # A name is never used twice, because readers may hold a deleted shard open under its path.
-            self._path, self._bytes = self._folder / f"{unique_name()}.h5", 0
+            self._path, self._bytes, self._written_bytes = self._folder / f"{unique_name()}.h5", 0, 0
             self._write = self._open.enter_context(writing_arrays(self._path))
+        self._shapes[key], self._waiting[key] = array.shape, array
+        self._bytes += array.nbytes
+        if self._bytes >= _MOST_BYTES or len(self._shapes) >= _MOST_ARRAYS:
+            self.commit()
+        elif self._bytes - self._written_bytes >= _WAITING_BYTES or len(self._waiting) >= _WAITING_ARRAYS:
+            self._write_waiting()
+        return self._path
+
+    def commit(self) -> None:
+        if not self._shapes:
+            return
+        self._write_waiting()
+        shapes, self._shapes = self._shapes, {}
+        self._open.close()
+        with replacing(self._path.with_suffix(".json")) as scratch:
+            scratch.write_text(json.dumps({"format": FORMAT, "bytes": self._path.stat().st_size, "arrays": shapes}))
+
+    def _write_waiting(self) -> None:
+        arrays, self._waiting, self._written_bytes = self._waiting, {}, self._bytes
         try:
-            self._write(key, array)
+            self._write(arrays)
         except BaseException:
             self._shapes = {}
             with self._open:  # It hears of the failure, and deletes the file.
                 raise
-        self._shapes[key] = array.shape
-        self._bytes += array.nbytes
-        if self._bytes >= _MOST_BYTES or len(self._shapes) >= _MOST_ARRAYS:
-            self.commit()
-        return self._path
-
-    def commit(self) -> None:
-        shapes, self._shapes = self._shapes, {}
-        if not shapes:
-            return
-        self._open.close()
-        with replacing(self._path.with_suffix(".json")) as scratch:
-            scratch.write_text(json.dumps({"format": FORMAT, "bytes": self._path.stat().st_size, "arrays": shapes}))
 
 
 def ready_made_shard(folder: Path, name: str) -> Path:
@@ -85,8 +93,7 @@ def store_arrays(path: Path, arrays: Mapping[str, np.ndarray]) -> None:
     """Write ``arrays`` under their keys into the HDF5 file ``path``, whole or not at all."""
     path.parent.mkdir(parents=True, exist_ok=True)
     with writing_arrays(path) as add:
-        for key, array in arrays.items():
-            add(key, array)
+        add(arrays)
 
 
 def shard_contents(folder: Path) -> Iterator[tuple[Path, dict[str, tuple[int, ...]]]]:
