@@ -1,6 +1,6 @@
 """``analyze --audio``: how many faults that are planted in speech it names, and how many sound clips it flags.
 
-python -m benchmarks.planted_faults [--ljspeech FOLDER] [--digits FOLDER] [--half tuning]
+python -m benchmarks.planted_faults [--ljspeech FOLDER] [--digits FOLDER] [--half tuning] [--only sentences]
 
 The thresholds were chosen on the even-numbered clips of each corpus. The odd-numbered ones are reported.
 """
@@ -13,16 +13,20 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
+from unittest.mock import patch
 
 import numpy as np
 import soundfile
 import soxr
+import torch
 from lhotse import CutSet, Recording, SupervisionSegment
 from lhotse.cut import Cut
 
 import lhotse_ext
 from benchmarks.tables import print_table
 from lhotse_ext import align, analyze, prepare
+from lhotse_ext.alignment.cuts import DEFAULT_MODEL
+from lhotse_ext.models.ctc import CtcModel
 
 DEMO_CORPUS = Path(lhotse_ext.__file__).parent / "demo_corpus" / "pairs.jsonl"
 DIGITS = ["zero", "one", "two", "three", "four", "five", "six", "seven", "eight", "nine"]
@@ -207,6 +211,58 @@ def outcomes(clips: list[Speech], others: list[Speech], folder: Path) -> Iterato
     yield "Sound, after `align`", [bool(found) for found in findings_of(rest, aligned[: len(clips)], folder)]
 
 
+def passages(clips: list[Speech], name: str) -> list[tuple[Speech, list[str]]]:
+    """Recordings of two sentences, with those sentences, and then a third that is not said. Six digits make one."""
+    if name == "Digits":
+        clips = [clips[index] for index in RANDOM.permutation(len(clips))]
+        clips = [joined(clips[start : start + 6], 0.1) for start in range(0, min(len(clips) - 5, 48), 6)]
+    clips = clips[:8]
+    threes = [[clips[index - step] for step in (2, 1, 0)] for index in range(len(clips))]
+    return [(joined(three[:2], 0.3), [clip.text for clip in three]) for three in threes]
+
+
+def joined(clips: Sequence[Speech], pause: float) -> Speech:
+    samples = np.concatenate([np.pad(clip.samples, (0, round(pause * clip.rate))) for clip in clips])
+    return Speech(samples, clips[0].rate, " ".join(clip.text for clip in clips))
+
+
+def sentence_cases(clips: list[Speech], name: str) -> Iterator[tuple[str, Speech]]:
+    """Each passage as it is and in noise, with its own text and with faulty ones."""
+    for passage, (first, second, other) in passages(clips, name):
+        words, middle = passage.text.split(), RANDOM.integers(1, len(passage.text.split()) - 4)
+        texts = {
+            "Sound passages": [passage.text],
+            "A sentence is missing": [first, second],
+            "Four words are missing": [" ".join(words[:middle] + words[middle + 4 :])],
+            "A sentence is added": [f"{other} {passage.text}", f"{first} {other} {second}", f"{passage.text} {other}"],
+            "Four words are added": [" ".join(words[:middle] + other.split()[:4] + words[middle:])],
+        }
+        hiss = 0.18 * passage.samples.std() * noise(len(passage.samples), 1)  # 15 dB under the speech.
+        for samples in (passage.samples, passage.samples + hiss):
+            for title, variants in texts.items():
+                yield from ((title, Speech(samples, passage.rate, text)) for text in variants)
+
+
+def sentence_outcomes(clips: list[Speech], name: str, model: str, folder: Path) -> Iterator[tuple[str, list[bool]]]:
+    """Whether each of :func:`sentence_cases` was named after ``align``, with and without the checks for sentences."""
+    titles, cases = zip(*sentence_cases(clips, name), strict=True)
+    heard, listen = {}, CtcModel.log_probabilities
+
+    def listen_once(ctc: CtcModel, samples: np.ndarray) -> torch.Tensor:
+        """Eight texts share each recording."""
+        if (key := samples.tobytes()) not in heard:
+            heard[key] = listen(ctc, samples)
+        return heard[key]
+
+    with patch.object(CtcModel, "log_probabilities", listen_once):
+        report = align(write_cuts(cases, folder, "passage"), folder / "passages.jsonl", model, progress=False)
+    for title, found in zip(titles, findings_of([], list(report.cuts), folder, audio=False), strict=True):
+        right = {f"{word}_words" for word in ("missing", "added") if word in title or title.startswith("Sound")}
+        yield title, [bool(found & right)]
+        if title.startswith("A sentence"):
+            yield f"{title}: by the mean score or the rate", [bool(found & {"transcript_mismatch", "speaking_rate"})]
+
+
 def share(results: list[bool]) -> str:
     return f"{sum(results)} of {len(results)}"
 
@@ -216,19 +272,31 @@ def main() -> None:
     parser.add_argument("--ljspeech", type=Path, help="a folder of the LJ Speech Dataset; 200 clips are used")
     parser.add_argument("--digits", type=Path, help="a folder of the Free Spoken Digit Dataset; 200 clips are used")
     parser.add_argument("--half", choices=["tuning", "reported"], default="reported")
+    parser.add_argument("--only", choices=["clips", "sentences"], help="plant faults in one of the two ways")
+    parser.add_argument("--aligner", default=DEFAULT_MODEL, help="the model that finds missing and added sentences")
     options = parser.parse_args()
     corpora = load_corpora(options.ljspeech, options.digits)
     first = int(options.half == "reported")
-    results: dict[str, dict[str, list[bool]]] = defaultdict(lambda: defaultdict(list))
-    for name, clips in corpora.items():
-        with tempfile.TemporaryDirectory() as scratch:
-            for title, cases in outcomes(clips[first::2], clips[1 - first :: 2], Path(scratch)):
-                results[title][name] += cases
+    ways = {
+        "clips": lambda name, clips, folder: outcomes(clips[first::2], clips[1 - first :: 2], folder),
+        "sentences": lambda name, clips, folder: sentence_outcomes(clips[first::2], name, options.aligner, folder),
+    }
+    for way in [options.only] if options.only else ways:
+        results: dict[str, dict[str, list[bool]]] = defaultdict(lambda: defaultdict(list))
+        for name, clips in corpora.items():
+            with tempfile.TemporaryDirectory() as scratch:
+                for title, cases in ways[way](name, clips, Path(scratch)):
+                    results[title][name] += cases
+        print_results(results, list(corpora))
 
+
+def print_results(results: dict[str, dict[str, list[bool]]], corpora: list[str]) -> None:
     for head, is_sound in (("Planted fault: cases named", False), ("Sound clips: flagged", True)):
         chosen = {title: cases for title, cases in results.items() if title.startswith("Sound") == is_sound}
         rows = [[title, *(share(cases[name]) for name in corpora)] for title, cases in chosen.items()]
-        totals = [[case for cases in chosen.values() for case in cases[name]] for name in corpora]
+        totals = [
+            [case for title in chosen if "by the mean" not in title for case in chosen[title][name]] for name in corpora
+        ]
         print_table([head, *corpora], [*rows, ["All", *(f"**{np.mean(total):.1%}**" for total in totals)]])
 
 

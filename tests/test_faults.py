@@ -114,7 +114,7 @@ OF_THE_RUN = {
 ON_THEIR_OWN = {
     *("changed_recording", "stale_tokens", "mixed_offsets", "leaked_recording", "untrained_weights"),
     *("no_fields", "split_lacks_field", "answers_without_codes", "bad_conversation"),
-    *("empty_dataset", "damaged_file", "duplicate_id", "unmatched_id"),
+    *("empty_dataset", "damaged_file", "duplicate_id", "unmatched_id", "too_long"),
 }
 
 
@@ -142,6 +142,14 @@ def errors_of(*data, **options):
 
 def orpheus():
     return OrpheusDataset(tokenizer(), layout="after_tokenizer")
+
+
+def test_what_is_too_long_depends_on_the_model_so_each_has_its_own_limit(tmp_path):
+    _, answers = pairs_with(lambda draft: None, tmp_path)
+    assert errors_of(answers, thresholds={"too_long": 2.6}) == {"too_long": ["c5"]}
+    longest = orpheus()[answers]["input_ids"].shape[1]
+    dataset = OrpheusDataset(tokenizer(), layout="after_tokenizer", max_length=longest - 1)
+    assert dataset[answers].cut_ids == ["c0", "c1", "c2", "c3", "c4"]
 
 
 def used_of_pairs(questions, answers, folder):

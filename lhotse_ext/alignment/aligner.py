@@ -7,7 +7,7 @@ word's last letter while the word still rings. So each word then grows outwards 
 import re
 import unicodedata
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from itertools import pairwise
 from typing import Any, NamedTuple
 
@@ -16,7 +16,7 @@ from lhotse.supervision import AlignmentItem
 
 from lhotse_ext.audio.samples import resample, to_mono
 from lhotse_ext.errors import DataError
-from lhotse_ext.text.transcripts import UNSPACED
+from lhotse_ext.text.transcripts import UNEXPLAINED, UNSPACED
 
 # Small kana and the length mark only colour the sound before them.
 _DEPENDENT = set("ぁぃぅぇぉゃゅょゎァィゥェォャュョヮー")
@@ -36,7 +36,11 @@ _SHORTEST_PAUSE = 3
 _SURE_PAUSE = 12  # This is longer than the silence inside a word, before the burst of a "t" or "k".
 _REACH_BACK, _REACH_FORWARD = 25, 40  # A word may grow this far. The rest is noise or untranscribed speech.
 _LEAD = 3  # Without a pause, a word starts about this long before the model hears it.
+_LEAST_UNEXPLAINED = 30
 _SHORTEST_WORD = 0.04  # Seconds.
+
+
+Alignment = dict[str, list[AlignmentItem]]
 
 
 class Core(NamedTuple):
@@ -45,6 +49,13 @@ class Core(NamedTuple):
     start: int
     end: int
     score: float | None = None
+
+
+class Heard(NamedTuple):
+    """The words' cores, and the speech that belongs to no word, if the model can tell that from other sound."""
+
+    cores: list[Core]
+    unexplained: list[AlignmentItem] | None = None
 
 
 class Aligner(ABC):
@@ -58,6 +69,10 @@ class Aligner(ABC):
 
         :raises DataError: the text has no words, or cannot be what the clip says.
         """
+        return self.alignment(samples, sampling_rate, text, language)["word"]
+
+    def alignment(self, samples: Any, sampling_rate: int, text: str, language: str | None = None) -> Alignment:
+        """A supervision's ``alignment``: what :meth:`align` gives as ``word``, and any speech that ``text`` lacks."""
         words = split_words(text)
         if not words:
             raise DataError(f"The transcript {text!r} has no words. Add them, or remove the cut.")
@@ -67,13 +82,16 @@ class Aligner(ABC):
         if samples.min() == samples.max():
             raise DataError("The audio is silent. Replace it, or remove the cut.")
         quiet = quiet_steps(samples, self.sampling_rate)
-        cores = self._cores(samples, words, language, quiet)
+        cores, unexplained = self._cores(samples, words, language, quiet)
         shift = self.frame_length / self.sampling_rate
         edges = find_edges([(core.start * shift, core.end * shift) for core in cores], quiet)
-        return [
+        items = [
             AlignmentItem(word, round(start, 3), round(end - start, 3), core.score)
             for word, (start, end), core in zip(words, edges, cores, strict=True)
         ]
+        if unexplained is None:
+            unexplained = _sound_outside(edges, quiet)
+        return {"word": items} | ({UNEXPLAINED: unexplained} if unexplained else {})
 
     def too_short(self, words: Sequence[str], samples: np.ndarray) -> DataError:
         return DataError(
@@ -86,7 +104,7 @@ class Aligner(ABC):
         """Raise ConfigError if the model is known not to be for ``language``."""
 
     @abstractmethod
-    def _cores(self, samples: np.ndarray, words: Sequence[str], language: str | None, quiet: np.ndarray) -> list[Core]:
+    def _cores(self, samples: np.ndarray, words: Sequence[str], language: str | None, quiet: np.ndarray) -> Heard:
         """Find one core for each word. They are in order, and none is empty or overlaps another."""
 
 
@@ -146,6 +164,28 @@ def quiet_steps(samples: np.ndarray, sampling_rate: int) -> np.ndarray:
     # Digital silence says nothing about the noise in the recorded parts, but is itself a background.
     background = np.percentile(level, 5)
     return level < np.clip(background + _ABOVE_NOISE, peak - _ALWAYS_QUIET, peak - _NEVER_QUIET)
+
+
+def stretches(evidence: np.ndarray, least: float) -> Iterator[tuple[int, int]]:
+    """The start and the end of each stretch over which ``evidence`` adds up to ``least`` or more."""
+    start = end = 0
+    total = best = 0.0
+    for place, value in enumerate([*evidence.tolist(), -np.inf]):
+        if (total := total + value) > best:
+            best, end = total, place + 1
+        if total <= 0 or best - total >= least:
+            if best >= least:
+                yield start, end
+            start, total, best = place + 1, 0, 0
+
+
+def _sound_outside(edges: Sequence[tuple[float, float]], quiet: np.ndarray) -> list[AlignmentItem]:
+    """The lasting sound that lies in no word. It may be speech, or music."""
+    evidence = np.where(quiet, -1.0, 1.0)
+    for start, end in edges:
+        evidence[round(start / STEP) : round(end / STEP)] = -1
+    found = stretches(evidence, _LEAST_UNEXPLAINED)
+    return [AlignmentItem("", round(start * STEP, 3), round((end - start) * STEP, 3)) for start, end in found]
 
 
 def find_edges(cores: Sequence[tuple[float, float]], quiet: np.ndarray) -> list[tuple[float, float]]:

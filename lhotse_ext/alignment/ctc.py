@@ -12,8 +12,9 @@ from collections.abc import Sequence
 
 import numpy as np
 import torch
+from lhotse.supervision import AlignmentItem
 
-from lhotse_ext.alignment.aligner import Aligner, Core, is_spoken
+from lhotse_ext.alignment.aligner import Aligner, Core, Heard, is_spoken, stretches
 from lhotse_ext.errors import ConfigError, DataError
 from lhotse_ext.extras import require
 from lhotse_ext.models.ctc import CtcModel
@@ -26,6 +27,9 @@ _ANY_LETTER, _ANYTHING = -2, -1  # The added labels, counted from the end.
 #: The alphabet of LibriSpeech, which the English checkpoints of wav2vec2, HuBERT and WavLM share.
 _ENGLISH_ALPHABET = set(f"{string.ascii_uppercase}'")
 _ENGLISH = re.compile(r"(?i)\s*eng?(?![a-z])|.*english")
+_LETTERS_FOR_A_SIGN = 10  # No digit or sign takes more to say.
+# A stretch of unexplained speech has this many letters more than it has explained ones, less a little for each frame.
+_LEAST_LETTERS, _PER_FRAME = 4, 0.05
 _INNER_SPACE = 0.05  # The weight of a space inside an unspelled word, so that "3 7" splits where a space is heard.
 
 
@@ -44,7 +48,7 @@ class CtcAligner(Aligner):
                 "CTC model for that language. If the speech is English, pass --language en."
             )
 
-    def _cores(self, samples: np.ndarray, words: Sequence[str], language: str | None, quiet: np.ndarray) -> list[Core]:
+    def _cores(self, samples: np.ndarray, words: Sequence[str], language: str | None, quiet: np.ndarray) -> Heard:
         self._check(samples, words)
         labels, owners = [], []  # An owner is the index of a label's word, or -1 for a space.
         for index, word in enumerate(words):
@@ -64,10 +68,36 @@ class CtcAligner(Aligner):
         # A wildcard also covers the blanks after it, which say nothing about where the word is.
         written &= (path != scores.shape[1] + _ANYTHING) | (scores[:, _ANY_LETTER].numpy() > math.log(0.5))
         heard = [np.flatnonzero(written & (owner == index)) for index in range(len(words))]
-        return [
+        cores = [
             Core(int(frames[0]), int(frames[-1]) + 1, round(float(np.exp(path_scores[frames]).mean()), 3))
             for frames in heard
         ]
+        # What the model writes by itself is explained where the path agrees, or has a wildcard that is long enough.
+        free = scores[:, :_ANY_LETTER].argmax(1).numpy()
+        free[np.diff(free, prepend=-1) == 0] = self._model.blank
+        is_explained = path == free
+        for word, frames in zip(words, heard, strict=True):
+            wild = frames[(path[frames] >= scores.shape[1] + _ANY_LETTER) & (free[frames] != self._model.blank)]
+            is_explained[wild[: _LETTERS_FOR_A_SIGN * len(word)]] = True
+        return Heard(cores, self._unexplained(free, is_explained, path != self._model.blank))
+
+    def _unexplained(self, free: np.ndarray, is_explained: np.ndarray, is_taken: np.ndarray) -> list[AlignmentItem]:
+        """The stretches in which the model hears many more letters than the transcript has, with those letters.
+
+        :param free: for each frame, the label that the model writes there without a transcript.
+        :param is_taken: whether the transcript has a letter at the frame. A misheard word has, so it does not count.
+        """
+        spelling = {label: text for text, label in self._model.letters.items()}
+        is_letter = np.isin(free, list(spelling))
+        evidence = np.where(is_explained, -1.0, ~is_taken) * is_letter - _PER_FRAME
+        spelling[self._model.space or -1] = " "
+        shift, items = self.frame_length / self.sampling_rate, []
+        for start, end in stretches(evidence, _LEAST_LETTERS):
+            text = "".join(spelling.get(label, "") for label in free[start:end].tolist())
+            items.append(
+                AlignmentItem(" ".join(text.split()), round(start * shift, 3), round((end - start) * shift, 3))
+            )
+        return items
 
     def _check(self, samples: np.ndarray, words: Sequence[str]) -> None:
         if len(samples) > MAX_DURATION * self.sampling_rate:

@@ -18,7 +18,7 @@ from lhotse.supervision import AlignmentItem
 from lhotse.utils import fastcopy
 from tqdm import tqdm
 
-from lhotse_ext.alignment.aligner import Aligner
+from lhotse_ext.alignment.aligner import Aligner, Alignment
 from lhotse_ext.audio.commands import refuse_commands
 from lhotse_ext.audio.cut_audio import read_cut
 from lhotse_ext.errors import ConfigError, DataError
@@ -28,12 +28,13 @@ from lhotse_ext.models.sources import ModelSource
 from lhotse_ext.store.manifests import checked_cuts, open_cuts
 from lhotse_ext.store.pruning import note_use
 from lhotse_ext.text.languages import known_language
-from lhotse_ext.text.transcripts import are_normalised, overhangs, words_are_stale
+from lhotse_ext.text.transcripts import UNEXPLAINED, are_normalised, overhangs, words_are_stale
 
 DEFAULT_MODEL = "facebook/wav2vec2-base-960h"
 
 _REMEDY = f"Pass a CTC model such as {DEFAULT_MODEL}, or a Whisper model such as openai/whisper-base."
-_JOURNAL_FORMAT = 1
+_JOURNAL_FORMAT = 2
+_OUR_KINDS = ("word", UNEXPLAINED)
 _log = logging.getLogger(__name__)
 
 
@@ -68,7 +69,7 @@ def align(
 
     Times are in seconds from the start of the recording, as Lhotse defines them. Words that are there already stay if
     they fit the text. A cut that cannot be aligned is written without words. After an interruption, the same call goes
-    on from where it stopped.
+    on from where it stopped. Speech that the text lacks is listed in ``alignment["unexplained"]``, for ``analyze``.
 
     :param output: a ``.jsonl`` or ``.jsonl.gz`` file, which may be the one that ``cuts`` is read from.
     :param model: a CTC model such as wav2vec2, or a Whisper model: a hub name or a path.
@@ -185,22 +186,22 @@ class _Run:
         return fastcopy(cut, supervisions=[self._supervision(cut, each, cut_id) for each in cut.supervisions])
 
     def _supervision(self, cut: Cut, supervision: SupervisionSegment, cut_id: str) -> SupervisionSegment:
-        alignment = supervision.alignment or {}
+        others = {kind: each for kind, each in (supervision.alignment or {}).items() if kind not in _OUR_KINDS}
         if not self._needs_words(cut, supervision):
             self.report.kept += 1
             return supervision
         try:
-            words = self._words(cut, supervision)
+            found = self._alignment(cut, supervision)
         except DataError as error:
             which = f"Supervision {supervision.id!r}: " if len(cut.supervisions) > 1 else ""
             self.fail(cut_id, f"{which}{error}")
             if not (cut.has_recording and words_are_stale(supervision)):
                 return supervision
-            return fastcopy(supervision, alignment={kind: each for kind, each in alignment.items() if kind != "word"})
+            return fastcopy(supervision, alignment=others)
         self.report.aligned += 1
-        return fastcopy(supervision, alignment={**alignment, "word": words})
+        return fastcopy(supervision, alignment=others | found)
 
-    def _words(self, cut: Cut, supervision: SupervisionSegment) -> list[AlignmentItem]:
+    def _alignment(self, cut: Cut, supervision: SupervisionSegment) -> Alignment:
         if not (supervision.text or "").strip():
             raise DataError("The transcript is empty. Add one, or remove the cut.")
         if not cut.has_recording:
@@ -214,10 +215,13 @@ class _Run:
         rate, language = self.aligner.sampling_rate, self._language_of(supervision)
         samples = read_cut(clip, [rate])[rate]
         key = self.journal.key(samples, supervision.text, language)
-        if (words := self.journal.get(key)) is None:
-            words = self.aligner.align(samples, rate, supervision.text, language)
-            self.journal.add(key, words)
-        return [word._replace(start=round(clip.start + word.start, 6)) for word in words]
+        if (found := self.journal.get(key)) is None:
+            found = self.aligner.alignment(samples, rate, supervision.text, language)
+            self.journal.add(key, found)
+        return {
+            kind: [item._replace(start=round(clip.start + item.start, 6)) for item in items]
+            for kind, items in found.items()
+        }
 
 
 class _Listed:
@@ -282,19 +286,19 @@ class _Journal:
         digest.update(samples.tobytes())
         return digest.hexdigest()[:24]
 
-    def get(self, key: str) -> list[AlignmentItem] | None:
+    def get(self, key: str) -> Alignment | None:
         first, last = (np.searchsorted(self._keys, hash(key.encode()), side) for side in ("left", "right"))
         for offset in self._offsets[first:last]:
             with self._path.open("rb") as file:
                 file.seek(offset)
                 try:
-                    found, words = json.loads(file.readline())
+                    found, kinds = json.loads(file.readline())
                 except (ValueError, TypeError):  # A power cut has garbled the line, so that clip is aligned again.
                     continue
             if found == key:
-                return [AlignmentItem(*word) for word in words]
+                return {kind: [AlignmentItem(*item) for item in items] for kind, items in kinds.items()}
         return None
 
-    def add(self, key: str, words: list[AlignmentItem]) -> None:
+    def add(self, key: str, alignment: Alignment) -> None:
         with self._path.open("a") as file:
-            print(json.dumps([key, words]), file=file)
+            print(json.dumps([key, alignment]), file=file)

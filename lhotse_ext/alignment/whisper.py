@@ -10,7 +10,7 @@ from collections.abc import Sequence
 import numpy as np
 import torch
 
-from lhotse_ext.alignment.aligner import STEP, Aligner, Core, is_spoken
+from lhotse_ext.alignment.aligner import STEP, Aligner, Core, Heard, is_spoken
 from lhotse_ext.errors import ConfigError, DataError
 from lhotse_ext.models.whisper.attention import WhisperAttention
 
@@ -35,7 +35,7 @@ class WhisperAligner(Aligner):
                 "or --language with a code such as de, or with auto to let the model choose."
             )
 
-    def _cores(self, samples: np.ndarray, words: Sequence[str], language: str | None, quiet: np.ndarray) -> list[Core]:
+    def _cores(self, samples: np.ndarray, words: Sequence[str], language: str | None, quiet: np.ndarray) -> Heard:
         hop = self.frame_length
         frames, steps = len(samples) // hop, round(hop / self.sampling_rate / STEP)
         quiet = np.logical_and.reduce(quiet[: frames * steps].reshape(frames, steps), axis=1)
@@ -44,7 +44,7 @@ class WhisperAligner(Aligner):
         shown = np.flatnonzero(near_sound)
         samples = samples[: frames * hop].reshape(frames, hop)[shown].ravel()
         cores = self._in_windows(samples, words, self._model.vocabulary.language_code(language), quiet[shown])
-        return [Core(int(shown[core.start]), int(shown[core.end - 1]) + 1) for core in cores]
+        return Heard([Core(int(shown[core.start]), int(shown[core.end - 1]) + 1) for core in cores])
 
     def _in_windows(self, samples: np.ndarray, words: Sequence[str], code: str | None, quiet: np.ndarray) -> list[Core]:
         model, hop, frames = self._model, self.frame_length, len(quiet)

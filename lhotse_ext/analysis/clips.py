@@ -17,11 +17,13 @@ from lhotse_ext.datasets.pt_lists import FEATURES, TOKENS, WORDS, Item
 from lhotse_ext.faults import transcripts
 from lhotse_ext.faults.catalogue import Check, Fault, as_array, malformed
 from lhotse_ext.faults.fields import check_form, check_unchanged, is_local, provenance_of, spoken_tracks
+from lhotse_ext.faults.leaks import speakers_of
 from lhotse_ext.faults.models import SNAC, WHISPER, completed
 from lhotse_ext.faults.transcripts import TimedWord, token_array
 from lhotse_ext.store import fields
 from lhotse_ext.store.provenance import Provenance
 from lhotse_ext.text.tokens import ORPHEUS, SNAC_FRAME_RATE
+from lhotse_ext.text.transcripts import UNEXPLAINED
 
 Manifest: TypeAlias = Array | TemporalArray | Features
 
@@ -57,6 +59,7 @@ class Clip:
     :param transcribed_seconds: how much of it the transcript covers, where the input states that.
     :param conversation: its messages as text, if it has any. Clips of one recording that differ in it are no copies.
     :param declared: every field that the clip has, readable or not, with its provenance.
+    :param unexplained: the stretches of speech that ``align`` found no words for.
     :param faults: what went wrong while reading.
     :param files: where its arrays are stored.
     :param is_padded: silence was added to the cut after extraction. ``cut`` is without it.
@@ -72,6 +75,8 @@ class Clip:
     conversation: str = ""
     text_tokens: np.ndarray | None = None
     words: list[TimedWord] = field(default_factory=list)
+    unexplained: list[TimedWord] = field(default_factory=list)
+    speakers: frozenset[str] = frozenset()
     faults: list[Fault] = field(default_factory=list)
     files: list[str] = field(default_factory=list)
     cut: Cut | None = None
@@ -113,7 +118,7 @@ def clip_of_cut(cut: Cut) -> Clip:
         transcripts.check_times(plain)
     if clip.faults:
         return clip
-    clip.duration = float(plain.duration)
+    clip.duration, clip.speakers = float(plain.duration), speakers_of(plain)
     for track in tracks:
         custom = track.custom or {}
         arrays = [each.array for each in custom.values() if isinstance(each, TemporalArray)]
@@ -202,6 +207,7 @@ def _read_transcript(clip: Clip, cut: Cut) -> None:
         words = transcripts.timed_words(cut)
         transcripts.check_words_fresh(cut)
         clip.words = words
+        clip.unexplained = transcripts.timed_words(cut, UNEXPLAINED) if words else []
     match custom.get("word_tokens"):
         case [*by_word] if len(by_word) == len(clip.words) and all(type(each) is list for each in by_word):
             clip.words = [word._replace(tokens=len(each)) for word, each in zip(clip.words, by_word, strict=True)]

@@ -19,9 +19,12 @@ _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
 
 Thresholds: TypeAlias = Mapping[Check, float]
 
-_OF_TRANSCRIPTS = {
+_OF_MANIFESTS = {
+    Check.TOO_LONG: 60.0,  # The most seconds. They make 5,000 of SNAC's tokens.
     Check.SPEAKING_RATE: 2.0,  # Times faster or slower than the median.
     Check.TRANSCRIPT_MISMATCH: 0.6,  # The least mean score of the aligned words.
+    Check.ADDED_WORDS: 0.05,  # The least mean score of two words in a row.
+    Check.MISSING_WORDS: 0.5,  # The most seconds of unexplained speech in one stretch.
 }
 _OF_RECORDINGS = {
     Check.SILENCE: -70.0,  # The least level, in dB of full scale.
@@ -44,6 +47,8 @@ class Measurements:
     letters: float | None = None
     spoken_seconds: float | None = None
     alignment_score: float | None = None
+    lowest_score: float | None = None
+    unexplained_seconds: float | None = None
     level_db: float | None = None
     peak: float | None = None
     snr_db: float | None = None
@@ -110,8 +115,8 @@ def choose_thresholds(chosen: Mapping[str, float], audio: bool) -> Thresholds:
 
     :param audio: whether the recordings will be read.
     """
-    check_keys(chosen, [check.key for check in _OF_TRANSCRIPTS | _OF_RECORDINGS], "The thresholds")
-    thresholds = _OF_TRANSCRIPTS | _OF_RECORDINGS if audio else dict(_OF_TRANSCRIPTS)
+    check_keys(chosen, [check.key for check in _OF_MANIFESTS | _OF_RECORDINGS], "The thresholds")
+    thresholds = _OF_MANIFESTS | _OF_RECORDINGS if audio else dict(_OF_MANIFESTS)
     for key, value in chosen.items():
         if not isinstance(value, Real) or not math.isfinite(value):
             raise ConfigError(f"The threshold {key} must be a finite number, not {value!r}.")

@@ -9,6 +9,7 @@ from tqdm import tqdm
 from lhotse_ext.analysis.checks.agreement import Agreement, Leaks, Models, compare_samples
 from lhotse_ext.analysis.checks.codes import Codes
 from lhotse_ext.analysis.checks.presence import Presence
+from lhotse_ext.analysis.checks.speakers import Speakers
 from lhotse_ext.analysis.checks.transcripts import Alignments, Speaking, Transcripts
 from lhotse_ext.analysis.checks.values import Values
 from lhotse_ext.analysis.clips import Clip
@@ -38,7 +39,8 @@ class Survey:
     def __init__(self, ledger: Ledger, held_out: HeldOut, thresholds: Thresholds, quick: bool, threads: int) -> None:
         self._ledger, self._quick, self._threads = ledger, quick, threads
         self._models, self._leaks = Models(ledger), Leaks(ledger, held_out)
-        self._speaking = Speaking(ledger, thresholds)
+        self._speaking, self._speakers = Speaking(ledger, thresholds), Speakers()
+        self._most_seconds = thresholds[Check.TOO_LONG]
         self._recordings: Recordings | None = None
         if threads:
             from lhotse_ext.analysis.recordings import listening  # It loads numba.
@@ -78,15 +80,18 @@ class Survey:
         for place, clip in self._measured_clips(part):
             for fault in clip.faults:
                 ledger.flag_fault(place, fault)
-            for section in (*sections.values(), self._models, self._leaks):
+            for section in (*sections.values(), self._models, self._leaks, self._speakers):
                 section.add(place, clip)
             for name, each in clip.fields.items():
                 key = ("codes" if each.provenance.is_codes else "values", name)
                 if key not in arrays:
                     arrays[key] = Codes(name, ledger) if each.provenance.is_codes else Values(name, ledger)
                 arrays[key].add(place, clip, each)
-            if clip.seconds is not None:
-                durations.add(clip.seconds)
+            if (seconds := clip.seconds) is not None:
+                durations.add(seconds)
+                if seconds > self._most_seconds:
+                    detail = f"{seconds:,.1f} s (threshold {self._most_seconds:g})"
+                    ledger.flag(Check.TOO_LONG, place, "", detail, value=seconds, gravity=seconds)
             if clip.files:
                 ledger.enter_files(clip.files)
             if len(examples) < _EXAMPLES:
@@ -117,6 +122,7 @@ class Survey:
         self._speaking.check()
         for name, summary in self.summaries.items():
             summary["speaking"] = self._speaking.summary(name)
+            summary["speakers"] = self._speakers.summary(name)
             summary["recordings"] = self._recordings.summary(name) if self._recordings else None
 
     def fallbacks(self) -> list[str]:

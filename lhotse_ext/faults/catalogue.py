@@ -126,8 +126,16 @@ class Check(Enum):
         "The aligner did not hear the transcript's words",
         "Check that the transcript belongs to this recording, and that the aligner knows its language.",
     )
+    MISSING_WORDS = "warning", "Speech that the transcript lacks", "Add it to the transcript, and align again."
+    ADDED_WORDS = "warning", "Words in the transcript that are not said", "Take them out, and align again."
 
     # Recordings
+    TOO_LONG = (
+        "error",
+        "Too long to train on",
+        "Cut the recordings into clips with `lhotse-ext segment`, and extract those. "
+        "If your model takes such lengths, pass --threshold too_long=SECONDS.",
+    )
     UNREADABLE_RECORDING = "error", "The recording cannot be read", "Restore it, or leave it out with --write-clean."
     CHANGED_RECORDING = (
         "error",

@@ -15,7 +15,7 @@ from lhotse_ext.errors import ConfigError, DataError
 from lhotse_ext.faults.catalogue import Check, Fault
 from lhotse_ext.faults.models import SNAC_LEVELS, completed, is_snac, is_whisper, model_width
 from lhotse_ext.faults.transcripts import check_times
-from lhotse_ext.store.fields import check_field, load_field, spanned_frames
+from lhotse_ext.store.fields import all_finite, check_field, load_field, spanned_frames
 from lhotse_ext.store.freshness import audio_changed
 from lhotse_ext.store.manifests import local_file
 from lhotse_ext.store.provenance import Provenance
@@ -142,7 +142,7 @@ def bad_values(name: str, values: np.ndarray) -> Iterator[Fault]:
     if values.dtype.kind != "f":
         return
     # NumPy is slow to compare half precision, where only a value that is not finite can be too large.
-    if np.isfinite(values).all() if values.dtype == np.float16 else np.abs(values).max() <= LARGEST_VALUE:
+    if all_finite(values) if values.dtype == np.float16 else np.abs(values).max() <= LARGEST_VALUE:
         return
     values = np.atleast_2d(values)
     if np.isfinite(values).all():

@@ -115,14 +115,17 @@ def check_text(text: object) -> str:
     return text
 
 
-def timed_words(cut: Cut) -> list[TimedWord]:
-    """The cut's aligned words, without the pauses that some aligners list. It must have passed :func:`transcribed`."""
+def timed_words(cut: Cut, kind: str = "word") -> list[TimedWord]:
+    """The cut's aligned words, without the pauses that some aligners list. It must have passed :func:`transcribed`.
+
+    :param kind: another kind of alignment to read, with all its items.
+    """
     words = []
     for supervision in sorted(cut.supervisions, key=lambda each: each.start):
-        items = (supervision.alignment or {}).get("word") or []
+        items = (supervision.alignment or {}).get(kind) or []
         try:
             # Lhotse counts a supervision's time from the start of the cut, but its words' from the recording's.
-            words += [_timed(item, cut.start) for item in items if item.symbol.strip()]
+            words += [_timed(item, cut.start) for item in items if item.symbol.strip() or kind != "word"]
         except (AttributeError, TypeError, ValueError):
             raise malformed("words", items, "AlignmentItems with a text and times") from None
     return words

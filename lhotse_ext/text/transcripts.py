@@ -9,6 +9,8 @@ from functools import cache
 from lhotse import SupervisionSegment
 from lhotse.cut import Cut
 
+#: The kind of alignment under which ``align`` lists the speech that a transcript lacks.
+UNEXPLAINED = "unexplained"
 #: Thai, Lao, Tibetan, Myanmar, Khmer, kana and Han: scripts that put no space between words.
 UNSPACED = re.compile(
     "[\u0e00-\u0fff\u1000-\u109f\u1780-\u17ff\u3005-\u3007\u3040-\u30ff\u31f0-\u31ff\u3400-\u4dbf\u4e00-\u9fff"

@@ -12,7 +12,7 @@ from lhotse import CutSet, SupervisionSegment
 from lhotse.supervision import AlignmentItem
 from transformers import WhisperForConditionalGeneration
 
-from lhotse_ext import ConfigError, DataError, align
+from lhotse_ext import ConfigError, DataError, align, analyze
 from lhotse_ext.alignment import cuts as aligning
 from lhotse_ext.audio.samples import resample
 from lhotse_ext.models.whisper.checkpoint import load_decoder
@@ -54,6 +54,29 @@ def spider_cut(tmp_path, cut_id="spider", text=SPIDER):
     cut = write_cut(tmp_path / f"{cut_id}.wav", joined(["spider"], [0.3])[0], RATE)
     cut.supervisions[0].text = text
     return cut
+
+
+@pytest.mark.parametrize("model", [CTC, WHISPER])
+def test_analyze_finds_a_sentence_that_is_missing_or_added(tmp_path, model):
+    first, second = (ANSWERS[name]["answer"] for name in ("spider", "ocean"))
+    texts = {
+        "missing": first,
+        "added": f"{first} Nobody has ever said these words. {second}",
+        "whole": f"{first} {second}",
+    }
+    samples, truth = joined(["spider", "ocean"], [0.2, 0.3])
+    cuts = CutSet.from_cuts(write_cut(tmp_path / f"{name}.wav", samples, RATE) for name in texts)
+    for cut in cuts:
+        cut.supervisions[0].text = texts[cut.id]
+    aligned = align(cuts, tmp_path / "cuts.jsonl", model).cuts.to_eager()
+    found = {each.check: each.ids for each in analyze(aligned).findings}
+    assert (found["missing_words"], found["added_words"]) == (["missing"], ["added"])
+    missing = aligned["missing"].supervisions[0]
+    assert all(truth[1, 0] - 0.2 < item.start < truth[1, 1] for item in missing.alignment["unexplained"])
+
+    missing.text = texts["whole"]
+    mended = align(aligned, tmp_path / "mended.jsonl", model).cuts
+    assert all(cut.supervisions[0].alignment.keys() == {"word"} for cut in mended)
 
 
 def test_both_kinds_of_model_leave_the_pauses_out_and_agree():
@@ -212,7 +235,10 @@ def test_a_model_for_another_language_is_refused_before_any_work(tmp_path, monke
 
 
 def test_a_resumed_run_does_not_hold_the_words_found_so_far(tmp_path):
-    journal, words = aligning._Journal(tmp_path / "journal", CTC), [AlignmentItem("word", 0.5, 0.25, 0.9)] * 20
+    journal, words = (
+        aligning._Journal(tmp_path / "journal", CTC),
+        {"word": [AlignmentItem("word", 0.5, 0.25, 0.9)] * 20},
+    )
     for number in range(2000):
         journal.add(f"{number:024x}", words)
     with (tmp_path / "journal").open("ab") as file:

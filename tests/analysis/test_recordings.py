@@ -169,7 +169,7 @@ def test_audio_in_tars_in_memory_and_in_long_files(tmp_path):
     cuts[1] = cuts[1].move_to_memory()
     long = spoken_cut(tmp_path, "long", 0, np.pad(speech(60, RATE, start=60), (0, 5 * RATE)))
     long.supervisions = []
-    report = listen([cuts[0], cuts[1], cuts[2].pad(duration=20, preserve_id=True), long])
+    report = listen([cuts[0], cuts[1], cuts[2].pad(duration=20, preserve_id=True), long], thresholds={"too_long": 70})
     assert found(report) == {"missing_text": ("warning", ["long"]), "trailing_silence": ("warning", ["long"])}
     assert report.parts[""]["recordings"]["read"] == 4
 

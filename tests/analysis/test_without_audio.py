@@ -1,6 +1,8 @@
 """Transcripts that do not fit, and fields that a split or an answer lacks."""
 
+import numpy as np
 import pytest
+from lhotse import SupervisionSegment
 
 from lhotse_ext.analysis import analyze
 from lhotse_ext.analysis.checks.transcripts import count_spoken
@@ -68,8 +70,48 @@ def test_low_alignment_scores(drafts, tmp_path):
     for draft, score in zip(drafts, [0.97, 0.4, 0.01, None, -53.0, 0.7], strict=True):
         draft["words"] = [word._replace(score=score) for word in draft["words"]]
     cuts = store(drafts, tmp_path)
-    assert found(analyze(cuts)) == {"transcript_mismatch": ("warning", ["c2", "c1"])}
+    assert found(analyze(cuts)) == {
+        "transcript_mismatch": ("warning", ["c2", "c1"]),
+        "added_words": ("warning", ["c2"]),
+    }
     assert analyze(cuts, thresholds={"transcript_mismatch": 0.9}).findings[0].ids == ["c2", "c1", "c5"]
+
+
+def test_words_that_are_not_said_show_in_two_low_scores_or_in_too_little_time(drafts, tmp_path):
+    for draft, scores in zip(drafts, [(1, 0, 0, 1, 1), (1, 0, 1, 0, 1)], strict=False):
+        draft["words"] = [
+            word._replace(score=0.01 + 0.99 * score) for word, score in zip(draft["words"], scores, strict=True)
+        ]
+    drafts[2]["words"] = [word._replace(duration=0.02 * len(word.symbol)) for word in drafts[2]["words"]]
+    [finding] = analyze(store(drafts, tmp_path)).findings
+    assert (finding.check, finding.ids) == ("added_words", ["c0", "c2"]) and '"scatters blue"' in finding.detail
+
+
+def test_a_cut_of_four_minutes_is_not_ready(drafts, tmp_path):
+    random = np.random.default_rng(0)
+    drafts[3] |= {"duration": 240, "text": None, "text_tokens": None, "words": []}
+    drafts[3]["arrays"]["snac"] = random.integers(4096, size=(2813, 7), dtype=np.int16)
+    cuts = store(only(drafts, "snac"), tmp_path / "arrays")
+    report = analyze(cuts, write_clean=tmp_path / "clean")
+    [error] = report.errors
+    assert (error.check, error.ids) == ("too_long", ["c3"]) and "lhotse-ext segment" in error.remedy
+    assert list(report.written.values()) == [5] and analyze(cuts, thresholds={"too_long": 300}).ready
+
+
+def test_speakers_their_hours_and_those_that_splits_share(drafts, tmp_path):
+    train, dev = store(drafts, tmp_path / "a"), store(kit.drafts(1), tmp_path / "b")
+    for cut, name in zip([*train, *dev], ["ann", "ann", "<bo>", None, "cy", "cy", "<bo>", *["di"] * 5], strict=True):
+        cut.supervisions[0].speaker = name
+    train[0].supervisions.append(SupervisionSegment("other", "c0", 1.5, 0.5, speaker="<bo>"))
+    write_parts(tmp_path, train=train, dev=dev)
+    report = analyze(tmp_path)
+    speakers = report.to_dict()["parts"]["train"]["speakers"]
+    hours = {each["name"]: 3600 * each["hours"] for each in speakers["longest"]}
+    assert list(hours) == ["cy", "ann", "<bo>"] and hours == pytest.approx({"cy": 5.125, "ann": 4.125, "<bo>": 2.75})
+    assert speakers["unnamed_samples"] == 1 and speakers["shared"]["dev"]["names"] == ["<bo>"]
+    assert "also in train     1, with 2.00 s here: <bo>" in str(report) and report.ready
+    report.write_html(tmp_path / "report.html")
+    assert "2.75 s here: &lt;bo&gt;" in (tmp_path / "report.html").read_text()
 
 
 def only(drafts, name):

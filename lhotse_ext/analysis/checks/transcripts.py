@@ -46,6 +46,7 @@ _USUAL_RATES = {"Han": 4.5, "Hangul": 5.0, "Ethiopic": 5.5, "Kana": 7.5, "Digit"
 _SCRIPT_NAMES = {"CJK": "Han", "IDEOGRAPHIC": "Han", "HIRAGANA": "Kana", "KATAKANA": "Kana"}
 _ENOUGH_CLIPS = 5
 _ENOUGH_WORDS = 3  # An aligner often mishears a word that is spoken alone.
+_SQUEEZED_WORDS, _LEAST_LETTER_SECONDS = 5, 0.022  # Nobody keeps up 45 letters a second for so many words.
 
 # Seconds by which a clip may be shorter or longer than the threshold allows. Without them a single word, whose
 # length says little, would often be flagged.
@@ -222,14 +223,56 @@ class Speaking:
             measured.script, measured.letters, measured.spoken_seconds = script, letters, seconds
             self._groups[side_of(place.part), script].add(letters / seconds)
             self._rates[place.part][script].add(letters / seconds)
-        scores = [word.score for word in clip.words if word.score is not None]
-        if scores and min(scores) >= 0 and max(scores) <= 1:  # Other aligners' scores are not probabilities.
-            score = measured.alignment_score = fmean(scores)
-            self._scores[place.part].add(score)
-            least = self._thresholds[Check.TRANSCRIPT_MISMATCH]
-            if score < least and len(scores) >= _ENOUGH_WORDS:
-                detail = f"the aligned words score {score:.2f} on average (threshold {least:g})"
-                self._ledger.flag(Check.TRANSCRIPT_MISMATCH, place, "", detail, value=score, gravity=-score)
+        if clip.words:
+            self._check_scores(place, clip, measured)
+            self._check_unexplained(place, clip, measured)
+
+    def _check_scores(self, place: Place, clip: Clip, measured: Measurements) -> None:
+        scored = [(word, word.score) for word in clip.words if word.score is not None]
+        if not scored or not all(0 <= score <= 1 for _, score in scored):  # Other aligners' are not probabilities.
+            self._check_squeezed(place, clip.words)
+            return
+        mean = measured.alignment_score = fmean(score for _, score in scored)
+        self._scores[place.part].add(mean)
+        if len(scored) < _ENOUGH_WORDS:
+            return
+        if mean < (least := self._thresholds[Check.TRANSCRIPT_MISMATCH]):
+            detail = f"the aligned words score {mean:.2f} on average (threshold {least:g})"
+            self._ledger.flag(Check.TRANSCRIPT_MISMATCH, place, "", detail, value=mean, gravity=-mean)
+
+        # The mean hides a few words that are not said. One alone may be a name that the aligner has misheard.
+        twos = [(one + other) / 2 for (_, one), (_, other) in pairwise(scored)]
+        lowest = measured.lowest_score = min(twos)
+        if lowest < (least := self._thresholds[Check.ADDED_WORDS]):
+            low = [index for index, score in enumerate(twos) if score < least]
+            unheard = [word for word, _ in scored[low[0] : low[-1] + 2]]
+            text = " ".join(word.text for word in unheard)
+            detail = f'"{text:.80}" at {unheard[0].start:.2f} s scores down to {lowest:.2f} (threshold {least:g})'
+            self._ledger.flag(Check.ADDED_WORDS, place, "", detail, value=lowest, gravity=len(low))
+
+    def _check_squeezed(self, place: Place, words: list[TimedWord]) -> None:
+        """An aligner that gives no scores leaves words that are not said as little time as it can."""
+        spare = [word.end - word.start - _LEAST_LETTER_SECONDS * (len(word.text) + 1) for word in words]
+        if sum(spare) < 0:  # Then all the times are wrong, which other checks say.
+            return
+        for first in range(len(words) - _SQUEEZED_WORDS + 1):
+            run = slice(first, first + _SQUEEZED_WORDS)
+            if sum(spare[run]) < 0 and all(word.is_possible for word in words[run]):
+                text = " ".join(word.text for word in words[run])
+                detail = f'"{text:.80}" at {words[first].start:.2f} s has too little time to be said'
+                self._ledger.flag(Check.ADDED_WORDS, place, "", detail)
+                return
+
+    def _check_unexplained(self, place: Place, clip: Clip, measured: Measurements) -> None:
+        within = [each for each in clip.unexplained if each.end > 0 and each.start < (clip.seconds or math.inf)]
+        if not within:
+            return
+        longest = max(within, key=lambda each: each.end - each.start)
+        seconds = measured.unexplained_seconds = longest.end - longest.start
+        if seconds > (most := self._thresholds[Check.MISSING_WORDS]):
+            heard = f'something like "{longest.text:.80}"' if longest.text else "sound without words"
+            detail = f"{heard} from {longest.start:.2f} to {longest.end:.2f} s (threshold {most:g} s)"
+            self._ledger.flag(Check.MISSING_WORDS, place, "", detail, value=seconds, gravity=seconds)
 
     def check(self) -> None:
         """Flag the rates that are far from their script's."""

@@ -12,6 +12,7 @@ from lhotse_ext.terminal import printable
 Json = Mapping[str, Any]
 Lines = Iterator[tuple[str, str]]
 
+_SHOWN_SPEAKERS = 8
 _LINE_BREAKS = re.compile("[\t\n\u2028\u2029]")
 
 
@@ -48,8 +49,7 @@ def where(finding: Json) -> str:
 
 def evidence(finding: Json, most_ids: int) -> Lines:
     if ids := finding["ids"][:most_ids]:
-        more = finding["count"] - len(ids)
-        yield "ids", ", ".join(ids) + (f" and {more:,} more" if more else "")
+        yield "ids", _and_more(ids, finding["count"])
     if finding["detail"]:
         label = "worst" if finding["cases"] and finding["cases"][0]["value"] is not None else "first"
         yield label if finding["count"] > 1 else "found", finding["detail"]
@@ -61,6 +61,7 @@ def sections(part: Json) -> Iterator[tuple[str, list[tuple[str, str]]]]:
     every = [("Fields", _fields(part))]
     every += [(f"Values: {field}", _values(each)) for field, each in part["values"].items()]
     every += [(f"Codes: {field}", _codes(each)) for field, each in part["codes"].items()]
+    every += [("Speakers", _speakers(part["speakers"]))]
     every += [("Recordings", _recordings(part["recordings"])), ("Text", _text(part["text"]))]
     every += [("Speaking", _speaking(part["speaking"])), ("Alignments", _alignments(part["alignments"]))]
     every += [("Across fields", _across(part["across"]))]
@@ -153,6 +154,23 @@ def _codes(found: Json) -> Lines:
         if use["tokens"]:
             used = f"{use['used']:,} of {use['codes']:,} codes ({use['used'] / use['codes']:.0%})"
             yield f"level {level}", f"{used} in {use['tokens']:,} tokens, perplexity {use['perplexity']:,.1f}"
+
+
+def _speakers(found: Json) -> Lines:
+    if not found["count"]:
+        return
+    unnamed = f"; none is named in {plural(found['unnamed_samples'], 'sample')}" if found["unnamed_samples"] else ""
+    yield "speakers", f"{found['count']:,}{unnamed}"
+    times = [f"{each['name']} {duration(3600 * each['hours'])}" for each in found["longest"][:_SHOWN_SPEAKERS]]
+    yield "heard for", _and_more(times, found["count"])
+    for split, shared in found["shared"].items():
+        names = _and_more(shared["names"][:_SHOWN_SPEAKERS], shared["count"])
+        here = f"{shared['count']:,}, with {duration(3600 * shared['hours'])} here: {names}"
+        yield f"also in {split or 'the rest'}", here if shared["count"] else "none"
+
+
+def _and_more(shown: list[str], count: int) -> str:
+    return ", ".join(shown) + (f" and {count - len(shown):,} more" if count > len(shown) else "")
 
 
 def _recordings(found: Json | None) -> Lines:
