@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 from lhotse import SupervisionSegment
+from lhotse.supervision import AlignmentItem
 
 from lhotse_ext.analysis import analyze
 from lhotse_ext.analysis.checks.transcripts import count_spoken
@@ -83,6 +84,7 @@ def test_words_that_are_not_said_show_in_two_low_scores_or_in_too_little_time(dr
             word._replace(score=0.01 + 0.99 * score) for word, score in zip(draft["words"], scores, strict=True)
         ]
     drafts[2]["words"] = [word._replace(duration=0.02 * len(word.symbol)) for word in drafts[2]["words"]]
+    drafts[2] |= {"text": f"{kit.TEXT} Yes.", "words": [*drafts[2]["words"], AlignmentItem("Yes.", 11.8, 0.4)]}
     [finding] = analyze(store(drafts, tmp_path)).findings
     assert (finding.check, finding.ids) == ("added_words", ["c0", "c2"]) and '"scatters blue"' in finding.detail
 
