@@ -136,7 +136,7 @@ class Job:
 
     def remove_leftovers(self) -> None:
         """Delete what killed workers left half written."""
-        for pattern in ("digests", "written", "shards/*", "mixes/*", "ranks/*"):
+        for pattern in ("digests", "written", "shards/*", "mixes/*", "audio/??", "ranks/*"):
             for folder in self.folder.glob(pattern):
                 remove_leftovers(folder)
         remove_leftovers(self.folder)

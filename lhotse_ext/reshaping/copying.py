@@ -17,6 +17,7 @@ from lhotse.array import Array, TemporalArray
 from lhotse.cut import Cut, MixedCut, PaddingCut
 from lhotse.cut.data import DataCut
 from lhotse.serialization import open_best
+from lhotse.utils import fastcopy
 from xxhash import xxh3_128
 
 from lhotse_ext.audio.commands import refuse_commands, run_command
@@ -36,6 +37,7 @@ from lhotse_ext.store.provenance import Provenance
 from lhotse_ext.store.shards import ShardWriter, ready_made_shard, shard_contents
 
 _BLOCK_BYTES = 1 << 20
+_CHECKED_SECONDS = 0.2
 
 
 def tracks_of(cut: Cut, row: Row) -> Iterator[tuple[DataCut, Row]]:
@@ -156,6 +158,8 @@ class AudioCopier:
         self._folder, self._ledger, self._with_audio = copied_audio_folder(folder), ledger, with_audio
         #: A file that the cuts still need outside the folder, if there is any.
         self.left_outside: str | None = None
+        #: One such file from each folder of mixes, which their datasets must not delete as unused.
+        self.mixes: dict[Path, str] = {}
 
     def foresee(self, cut: DataCut) -> None:
         """Count how much of its recording a plain cut needs. Every cut is counted before any is copied."""
@@ -167,13 +171,15 @@ class AudioCopier:
                 )
 
     def copy(self, cut: Cut, row: Row) -> None:
-        """:raises DataError: some of the cut's audio is missing."""
+        """:raises DataError: some of the cut's audio is missing or damaged."""
         offsets: dict[int, int | None] = {}
         if self._with_audio:
             refuse_commands(row)
             for track, entry in tracks_of(cut, row):
                 offset = (entry.get("custom") or {}).pop(OFFSET_KEY, None)
                 offsets |= {id(source): offset for source in _dicts_with("source", entry.get("recording") or {})}
+                if is_local(track):  # Whatever is not the audio that the cut describes stays out of the folder.
+                    next(read_blocks(fastcopy(track, duration=min(track.duration, _CHECKED_SECONDS))))
                 if self._is_little_needed(track, offset):
                     self._excerpt(track, entry)
         for source in _dicts_with("source", row):
@@ -183,7 +189,9 @@ class AudioCopier:
             if self._with_audio or kind == "memory":
                 source |= {"type": "file", "source": self._copy_source(kind, place, offsets.get(id(source)))}
             elif local_file(kind, place):
-                source["source"] = self.left_outside = str(Path(place).absolute())
+                source["source"] = self.left_outside = str(path := Path(place).absolute())
+                if path.parent.parent.name == "mixes":
+                    self.mixes[path.parent.parent] = str(path)
 
     def _copy_source(self, kind: Any, source: Any, offset: int | None) -> str:
         if kind == "memory":

@@ -46,6 +46,7 @@ from lhotse_ext.store.keys import is_among
 from lhotse_ext.store.manifests import Row, decode_row, files_in, open_cuts, row_of, stored_fields
 from lhotse_ext.store.parts import is_held_out, side_of, split_of
 from lhotse_ext.store.provenance import Provenance
+from lhotse_ext.store.pruning import note_use
 from lhotse_ext.store.publishing import writing_manifest
 from lhotse_ext.terminal import echo
 
@@ -177,6 +178,8 @@ class _Merge:
                     writers[part] = manifests.enter_context(writing_manifest(folder, part, plain=True))
                 writers[part](row := decode_row(line))
                 parts[part].add(row)
+        for each in parts.values():
+            note_use(each.manifest, self._audio.mixes.values())
         Job(folder, {}).remove_leftovers()
         return parts
 

@@ -218,6 +218,23 @@ def test_a_damaged_array_costs_its_cut_and_a_lost_dataset_the_run(tmp_path):
     assert_fresh(hand_over(tmp_path), count=2)
 
 
+def test_only_sound_audio_is_copied(tmp_path):
+    cuts = clips(tmp_path / "audio", count=4)
+    (tmp_path / "audio/1.wav").write_text("No audio at all")
+    (tmp_path / "audio/2.wav").unlink()
+    merged = merge(cuts, tmp_path / "out", with_audio=True)
+    assert [each.id for each in merged.rejected] == ["1", "2"] and len(list(tmp_path.glob("out/audio/*/*"))) == 2
+    assert str(tmp_path) not in (tmp_path / "out/rejected.jsonl").read_text()
+
+
+def test_a_source_spares_the_mixes_that_a_merge_points_at(tmp_path):
+    cuts = clips(tmp_path / "audio")
+    run(cuts.pad(duration=1).to_eager(), tmp_path / "a")
+    merged = merge(tmp_path / "a", tmp_path / "out").parts[""]
+    run(cuts, tmp_path / "a", remove_unused=True)
+    assert_fresh(merged, count=3)
+
+
 def test_a_rerun_goes_on_and_never_loses_a_cut(tmp_path, monkeypatch):
     first, second, out = dataset(tmp_path, "a"), dataset(tmp_path, "b", 10), tmp_path / "out"
 
