@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from lhotse_ext.corpora.names import AUDIO_SUFFIXES
 from lhotse_ext.errors import ConfigError, DataError
 from lhotse_ext.exchange.decoding import bears_our_name, write_wav
 from lhotse_ext.exchange.outcome import check_new_id, file_stem
@@ -52,9 +53,14 @@ def write_speech(output: str | os.PathLike[str], clips: Iterable[Speech], *, ove
         write_wav(output, found[0].audio, found[0].sampling_rate, overwrite=overwrite)
         return 1
 
+    if output.suffix.lower() in AUDIO_SUFFIXES:
+        raise ConfigError(f"Speech is written as WAV, not as {output.suffix}. Give a .wav file or a folder as output.")
+
     table, earlier = output / _TABLE, _earlier_clips(output)
-    refuse_to_replace([table], lambda _: bool(earlier), overwrite)
-    refuse_to_replace(output.glob("*.wav"), bears_our_name, overwrite)
+    # Another corpus's table or audio would be read as a part of this one.
+    refuse_to_replace(output.glob("metadata.*"), lambda path: path == table and bool(earlier), overwrite)
+    audio = (path for path in output.glob("*") if path.suffix.lower() in AUDIO_SUFFIXES)
+    refuse_to_replace(audio, bears_our_name, overwrite)
     ids: set[str] = set()
     with writing_in(output):
         for clip in clips:

@@ -37,8 +37,10 @@ class Config(GenerationConfig):
         super().__post_init__()
         if (self.text is None) == (self.texts is None):
             raise ConfigError("Give either text, or as texts a .txt file with one on each line or a manifest of cuts.")
-        if self.texts and not self.texts.is_file():
-            raise ConfigError(f"There is no file {self.texts}. Set texts to a .txt file or a manifest of cuts.")
+        if self.texts and not (
+            self.texts.is_file() and self.texts.suffix.lower() in (".txt", ".jsonl", ".json", ".gz")
+        ):
+            raise ConfigError(f"texts must be a .txt file or a manifest of cuts that exists, not {self.texts}.")
         if self.max_duration <= 0:
             raise ConfigError(f"max_duration must be above 0, not {self.max_duration:g}.")
 
@@ -63,7 +65,10 @@ def read_requests(config: Config, speaker_prefix: bool) -> Iterator[Request]:
                 text, first = transcript(cut), cut.supervisions[0]
             except DataError as error:
                 raise DataError(f"{config.texts}, cut {cut.id!r}: {error}") from error
-            yield Request(cut.id, text, config.speaker or (first.speaker if speaker_prefix else None), first.language)
+            speaker = config.speaker or (first.speaker if speaker_prefix else None)
+            if speaker_prefix and not speaker:
+                raise ConfigError(f"Cut {cut.id!r} has no speaker, which this model needs. Set speaker.")
+            yield Request(cut.id, text, speaker, first.language)
 
 
 @script(Config, shared=False)

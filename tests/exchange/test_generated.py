@@ -29,20 +29,22 @@ def test_the_folder_is_a_corpus_of_the_latest_run_alone_also_if_that_broke_off(t
     assert said(folder) == [('Say "c", é.', "tara")] and len(list(folder.iterdir())) == 2
 
 
-@pytest.mark.parametrize("theirs", ["a.wav", "metadata.jsonl"])
+@pytest.mark.parametrize("theirs", ["a.wav", "a.flac", "metadata.jsonl", "metadata.csv"])
 def test_other_files_are_refused_before_any_work(tmp_path, theirs):
-    soundfile.write(tmp_path / "a.wav", speech(0.1, 8000), 8000)
-    if theirs == "metadata.jsonl":
-        (tmp_path / "a.wav").rename(tmp_path / "a.flac")
-        (tmp_path / theirs).write_text('{"file_name": "a.flac", "text": "Mine"}\n')
+    if theirs.startswith("metadata"):
+        (tmp_path / theirs).write_text('{"file_name": "elsewhere/a.flac", "text": "Mine"}\n')
+    else:
+        soundfile.write(tmp_path / theirs, speech(0.1, 8000), 8000)
     untouched = clips("b")
     with pytest.raises(ConfigError, match=f"{theirs} exists already"):
         write_speech(tmp_path, untouched)
-    assert write_speech(tmp_path, untouched, overwrite=True) == 1 and list(tmp_path.glob("a.*"))
+    assert write_speech(tmp_path, untouched, overwrite=True) == 1 and (tmp_path / theirs).exists()
 
 
 def test_a_wav_file_takes_one_clip(tmp_path):
     write_speech(tmp_path / "one.wav", clips("a"))
     with pytest.raises(ConfigError, match="give a folder"):
         write_speech(tmp_path / "one.wav", clips("a", "b"))
-    assert [path.name for path in Path(tmp_path).iterdir()] == ["one.wav"]
+    with pytest.raises(ConfigError, match="written as WAV"):
+        write_speech(tmp_path / "one.mp3", clips("a"))
+    assert [path.name for path in tmp_path.iterdir()] == ["one.wav"]
