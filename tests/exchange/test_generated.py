@@ -1,4 +1,3 @@
-from pathlib import Path
 
 import pytest
 import soundfile

@@ -245,3 +245,10 @@ def test_the_best_weights_are_kept_across_resumes_and_forgotten_with_the_checkpo
     (tmp_path / "run/checkpoint.pt").rename(tmp_path / "run/best.pt")
     with pytest.raises(ConfigError, match=r"best\.pt exists already"):
         run_with([])
+
+
+def test_a_stored_best_pt_is_kept_until_a_better_one_comes(cuts, tmp_path):
+    run(cuts, tmp_path, max_steps=1)
+    stored = torch.load(shutil.copy(RELEASED.with_name("weights-1") / "best.pt", tmp_path))
+    run(cuts, tmp_path, model := new_model(), max_steps=2, validate=True, word_errors=lambda *_: (2, 10))
+    torch.testing.assert_close(model.state_dict(), stored["model"])

@@ -3,6 +3,7 @@
 import copy
 import json
 import os
+import shutil
 import signal
 from pathlib import Path
 
@@ -16,6 +17,7 @@ from lhotse_ext.training import FinetuningConfig, extend_vocabulary, finetune, m
 from tests.spoken import coded, tiny_llama, tokenizer
 from tests.trainers import forking
 
+RELEASED = Path(__file__).parents[1] / "fixtures" / "weights-1"
 TEXT_SIZE = tokenizer().get_vocab_size()
 
 
@@ -99,6 +101,22 @@ def test_a_checkpoint_holds_no_frozen_weights_and_resumes_only_its_own_model(fol
     for settings in ({"tune": "whole"}, {"tune": "frozen"}, {"lora_rank": 3}, {"model": other}):
         with pytest.raises(ConfigError, match="is of another model"):
             run(folder, "run", pack=True, **settings)
+
+
+def counted_llama():
+    """Its weights owe nothing to a random generator, so a stored checkpoint stays that of this model."""
+    model = tiny_llama(TEXT_SIZE)
+    for weight in model.parameters():
+        weight.data.copy_(torch.arange(weight.numel()).reshape(weight.shape) % 7 / 8)
+    return model
+
+
+def test_a_stored_trained_pt_is_resumed(folder):
+    run(folder, "run", counted_llama(), max_steps=2, learning_rate=0)
+    shutil.copy(RELEASED / "trained.pt", folder / "run/checkpoint-2")
+    run(folder, "run", model := counted_llama(), max_steps=2)
+    rows = torch.load(RELEASED / "trained.pt")["model"]["lm_head.parametrizations.weight.0.rows"]
+    assert torch.equal(model.lm_head.weight[TEXT_SIZE:], rows)
 
 
 def saved_limit(output_dir):
