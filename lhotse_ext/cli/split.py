@@ -14,7 +14,7 @@ from lhotse_ext.terminal import echo, length_of_time
 
 _REASONS = {
     "the questions' speakers": " The answers have too few voices for that.",
-    "recordings": " The cuts name too few speakers to hold some out, so a voice may be in several parts.",
+    "recordings": " Too few speakers are named and separate for these sizes, so a voice may be in several parts.",
 }
 
 

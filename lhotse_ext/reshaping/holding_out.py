@@ -158,7 +158,8 @@ class Draw:
             remedies.append("leave out --by to keep only recordings apart")
         elif by != "clips":
             remedies.append(
-                "pass --by clips to part the clips of a recording, which makes held-out results look better"
+                "pass --by clips to part the clips of one recording, which `lhotse-ext segment` makes, though held-out "
+                "results then look better than they are"
             )
         return (
             f"There are too few separate {by or 'recordings'} for this split: the nearest would give {nearest}. "
