@@ -34,7 +34,7 @@ class WhisperExtractorConfig(ModelConfig):
         stays close to ``"full"``.
     :param precision: what the layers' matrix products compute in. ``"auto"`` is ``"float16"`` on CUDA, as in
         openai-whisper, and ``"float32"`` elsewhere, but a folder goes on in the precision that it was begun with.
-        ``"int16"`` is for x86-64 CPUs with AVX2: it is faster than float32, closer to it than float16 is, and
+        ``"int16"`` is for x86-64 CPUs with AVX2: it is faster than float32, stays very close to it, and
         keeps its weights in half the memory.
     :param backend: what computes on a CPU; the results differ by rounding alone. ``"auto"`` takes the compiled
         kernels, which are faster. ``"torch"`` rounds most like openai-whisper.
