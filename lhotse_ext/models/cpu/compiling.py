@@ -15,6 +15,7 @@ import torch
 
 # Without the wrappers for calls from Python and C, compiling takes less time.
 _PART: dict[str, Any] = {"error_model": "numpy", "no_cpython_wrapper": True, "no_cfunc_wrapper": True}
+_INLINE: dict[str, Any] = _PART | {"forceinline": True, "_nrt": False}
 _TOLERANCE = 5e-4  # As a share of the result's norm. Rounding alone gives about a hundredth of this.
 
 _log = logging.getLogger(__name__)
@@ -44,7 +45,7 @@ def inline(function: Callable[..., Any]) -> Callable[..., Any]:
 
     It cannot make arrays, and so need not count references, which takes a lock each time.
     """
-    return numba.njit(function, forceinline=True, **(_PART | {"_nrt": False}))
+    return numba.njit(function, **_INLINE)
 
 
 @cache
