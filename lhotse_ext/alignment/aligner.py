@@ -24,6 +24,7 @@ _SPOKEN_SIGNS = set("#%&@§‰°+=×÷±")  # noqa: RUF001
 _LONGEST_SEGMENTED_WORD = 8
 # Dashes and ellipses, which part words even with no space beside them, and often stand for a pause.
 _BREAK = re.compile(r"[\u2014\u2015\u2026]|--|\.\.\.")
+_PLAIN_WORD = re.compile(r"[A-Za-z]+[,.]?")
 
 #: Seconds in a step of :func:`quiet_steps`.
 STEP = 0.01
@@ -123,8 +124,19 @@ def split_words(text: str) -> list[str]:
     """
     chunks = text.split()
     segmented = len(chunks) > 1 and all(len(chunk) <= _LONGEST_SEGMENTED_WORD for chunk in chunks)
+    return [text[start:end].strip() for start, end in pairwise(word_edges(text, by_character=not segmented))]
+
+
+def word_edges(text: str, by_character: bool) -> list[int]:
+    """Where each of :func:`split_words` begins, and then the text's length. It is empty if there are no words.
+
+    :param by_character: whether each character of a script without spaces is a word.
+    """
     starts: list[int] = []
     for chunk in re.finditer(r"\S+", text):
+        if _PLAIN_WORD.fullmatch(chunk[0]):
+            starts.append(chunk.start())
+            continue
         previous = None  # Where the chunk's last spoken character is.
         for position, character in enumerate(chunk[0], chunk.start()):
             if not _can_start_word(character):
@@ -132,14 +144,16 @@ def split_words(text: str) -> list[str]:
             if previous is None:
                 starts.append(chunk.start())
             elif _BREAK.search(text, previous, position) or (
-                not segmented and UNSPACED.search(text[previous] + character)
+                by_character and UNSPACED.search(text[previous] + character)
             ):
                 starts.append(position)
             previous = position
-    if not starts:
-        return []
-    edges = [0, *(_with_opening_marks(text, start) for start in starts[1:]), len(text)]
-    return [text[start:end].strip() for start, end in pairwise(edges)]
+    return [0, *(_with_opening_marks(text, start) for start in starts[1:]), len(text)] if starts else []
+
+
+def spoken(word: str) -> str:
+    """The characters of a word that stand for sound."""
+    return "".join(filter(is_spoken, unicodedata.normalize("NFC", word)))
 
 
 def _can_start_word(character: str) -> bool:
@@ -148,10 +162,14 @@ def _can_start_word(character: str) -> bool:
 
 def _with_opening_marks(text: str, start: int) -> int:
     """``start``, moved back over the brackets and quotation marks that open there."""
-    while (before := text[:start].rstrip()) and unicodedata.category(before[-1]) in ("Ps", "Pi"):
-        if len(before) < start and len(before) > 1 and not before[-2].isspace():
+    for mark in reversed(range(start)):
+        if text[mark].isspace():
+            continue
+        if unicodedata.category(text[mark]) not in ("Ps", "Pi"):
+            break
+        if mark + 1 < start and mark and not text[mark - 1].isspace():
             break  # It touches the word before it, as German's closing quotation mark does.
-        start = len(before) - 1
+        start = mark
     return start
 
 

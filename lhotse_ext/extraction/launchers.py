@@ -1,4 +1,4 @@
-"""Where the worker runs: in this process, in the pool of processes behind ``-j``, or as tasks on Dask."""
+"""Where a job's worker runs: in this process, in the pool of processes behind ``-j``, or as tasks on Dask."""
 
 import logging
 import multiprocessing
@@ -35,14 +35,55 @@ def runner_for(
     extractors: Extractors, batch_duration: float | None, num_jobs: int, executor: Any, rank: Rank
 ) -> Iterator["Runner"]:
     """The runner that the arguments of :func:`lhotse_ext.extract` ask for. Within the block, SIGTERM saves its work."""
+    local = LocalRunner(extractors, batch_duration)
     uses_gpu = any(each.config.device != "cpu" for each in extractors.values())
+    with workers_for(local, num_jobs, executor, rank, uses_gpu) as workers:
+        yield ExecutorRunner(workers) if workers else local
+
+
+@contextmanager
+def workers_for(
+    resident: object, num_jobs: int, executor: Any, rank: Rank, uses_gpu: bool
+) -> Iterator["Workers | None"]:
+    """The workers that any job's arguments ask for, or None if it is to run in this process.
+
+    Within the block, SIGTERM raises ``SystemExit``, so that the job can save its work.
+    """
     with _exit_on_sigterm(), ExitStack() as stack:
         if executor is None and num_jobs > 1:
             executor = stack.enter_context(_process_pool(num_jobs, rank.local_rank * num_jobs if uses_gpu else None))
         elif executor is None and rank.world_size > 1 and uses_gpu:
             _claim_gpu(rank.local_rank)
-        local = LocalRunner(extractors, batch_duration)
-        yield local if executor is None else _on_executor(local, executor, num_jobs)
+        yield None if executor is None else Workers(resident, executor, num_jobs)
+
+
+class Workers:
+    """Calls the methods of an object on a Dask client or a ``concurrent.futures`` executor.
+
+    :param resident: each worker gets a copy of it, whose models stay loaded between calls.
+    :ivar count: tells how many calls run at once, which may change.
+    """
+
+    def __init__(self, resident: object, executor: Any, num_jobs: int) -> None:
+        # It is sent as bytes, which a worker can compare with those of the models that it has loaded already.
+        self._resident = pickle.dumps((uuid.uuid4(), resident))
+        if hasattr(executor, "get_executor"):
+            self._executor = executor.get_executor(pure=False)
+            self.count: Callable[[], int] = lambda: sum(executor.nthreads().values())
+        elif isinstance(executor, Executor):
+            self._executor, self.count = executor, lambda: max(num_jobs, getattr(executor, "_max_workers", 1))
+        else:
+            raise ConfigError(f"executor must be a Dask Client or a concurrent.futures.Executor, not {executor!r}.")
+
+    def submit(self, method: str, *arguments: Any) -> Future[Any]:
+        """Queue a call. :func:`result_of` gives its result."""
+        return self._executor.submit(_call, self._resident, method, pickle.dumps(arguments), commands_allowed())
+
+    def ask(self, method: str) -> Any:
+        """Make a call, and wait for it."""
+        if not self.count():
+            _log.warning("The cluster has no workers yet. Waiting for one.")
+        return result_of(self.submit(method))
 
 
 class LocalRunner:
@@ -68,23 +109,20 @@ class LocalRunner:
             self._worker = Worker(job, self._extractors, self._batch_duration)
         return self._worker.run(items, progress.advance if progress else lambda seconds: None)
 
+    def timed_run(self, job: Job, items: Iterable[Item]) -> tuple[WorkerOutcome, float]:
+        self.provenance()  # Loading the models is not part of a task's pace.
+        began = time.monotonic()
+        return self.run(job, items), time.monotonic() - began
+
 
 class ExecutorRunner:
-    """Hands a :class:`LocalRunner` stretches of the corpus as tasks, to whichever worker is free.
+    """Hands a :class:`LocalRunner` stretches of the corpus as tasks, to whichever worker is free."""
 
-    :param workers: tells how many tasks the executor runs at once, which may change.
-    """
-
-    def __init__(self, runner: LocalRunner, executor: Executor, workers: Callable[[], int]) -> None:
-        # It is sent as bytes, which a worker can compare with those of the models that it has loaded already.
-        self._runner = pickle.dumps((uuid.uuid4(), runner))
-        self._executor = executor
+    def __init__(self, workers: Workers) -> None:
         self._workers = workers
 
     def provenance(self) -> dict[str, dict[str, Any]]:
-        if not self._workers():
-            _log.warning("The cluster has no workers yet. Waiting for one.")
-        return _result(self._executor.submit(_provenance_task, self._runner))
+        return self._workers.ask("provenance")
 
     def run(self, job: Job, items: Iterable[Item], progress: Progress) -> WorkerOutcome:
         outcome = WorkerOutcome()
@@ -93,20 +131,18 @@ class ExecutorRunner:
         remaining = iter(items)
         try:
             while True:
-                workers = max(1, self._workers())
+                workers = max(1, self._workers.count())
                 while len(running) <= workers:  # One more than there are workers, so that none waits.
                     # Tasks shrink towards the end, so that the workers finish together.
                     unassigned = progress.seconds_left - sum(running.values())
                     task, seconds = _take(remaining, min(pace.audio_seconds, unassigned / (2 * workers)))
                     if not task:
                         break
-                    pickled = pickle.dumps((job, task))
-                    future = self._executor.submit(_extraction_task, self._runner, pickled, commands_allowed())
-                    running[future] = seconds
+                    running[self._workers.submit("timed_run", job, task)] = seconds
                 if not running:
                     return outcome
                 for future in wait(running, timeout=5, return_when=FIRST_COMPLETED).done:
-                    task_outcome, elapsed = _result(future)
+                    task_outcome, elapsed = result_of(future)
                     outcome.add(task_outcome)
                     pace.record(running[future], elapsed)
                     progress.advance(running.pop(future))
@@ -118,7 +154,8 @@ class ExecutorRunner:
 Runner = LocalRunner | ExecutorRunner
 
 
-def _result(future: Future[Any]) -> Any:
+def result_of(future: Future[Any]) -> Any:
+    """What a call on a worker has returned, or its error."""
     try:
         return future.result()
     except Exception as error:
@@ -141,37 +178,18 @@ def _take(items: Iterator[Item], enough: float) -> tuple[list[Item], float]:
     return taken, seconds
 
 
-_resident: dict[bytes, LocalRunner] = {}  # The latest job's models, which stay loaded between its tasks.
+_resident: dict[bytes, Any] = {}  # The latest job's models, which stay loaded between its tasks.
 _resident_lock = threading.Lock()
 
 
-def _resident_runner(pickled: bytes) -> LocalRunner:
+def _call(pickled: bytes, method: str, arguments: bytes, run_commands: bool) -> Any:
     with _resident_lock:
         if pickled not in _resident:
             _resident.clear()
             _resident[pickled] = pickle.loads(pickled)[1]
-        return _resident[pickled]
-
-
-def _provenance_task(runner: bytes) -> dict[str, dict[str, Any]]:
-    return _resident_runner(runner).provenance()
-
-
-def _extraction_task(runner: bytes, task: bytes, run_commands: bool) -> tuple[WorkerOutcome, float]:
-    resident = _resident_runner(runner)
-    resident.provenance()  # Loading the models is not part of the task's pace.
-    began = time.monotonic()
+        resident = _resident[pickled]
     with allow_commands(run_commands):  # A cluster's workers were not started by the process that allowed them.
-        return resident.run(*pickle.loads(task)), time.monotonic() - began
-
-
-def _on_executor(runner: LocalRunner, executor: Any, num_jobs: int) -> ExecutorRunner:
-    """Put ``runner`` on a Dask client, or on a ``concurrent.futures`` executor."""
-    if hasattr(executor, "get_executor"):
-        return ExecutorRunner(runner, executor.get_executor(pure=False), lambda: sum(executor.nthreads().values()))
-    if not isinstance(executor, Executor):
-        raise ConfigError(f"executor must be a Dask Client or a concurrent.futures.Executor, not {executor!r}.")
-    return ExecutorRunner(runner, executor, lambda: max(num_jobs, getattr(executor, "_max_workers", 1)))
+        return getattr(resident, method)(*pickle.loads(arguments))
 
 
 def _claim_gpu(place: int) -> None:
@@ -204,7 +222,7 @@ def _process_pool(size: int, first_gpu: int | None) -> Iterator[ProcessPoolExecu
     except BrokenProcessPool as error:
         raise DataError(
             "A worker process died; the usual cause is too little memory for this many jobs. Finished cuts are "
-            "kept: run again, with fewer jobs. A script that passes num_jobs must call extract() under "
+            "kept: run again, with fewer jobs. A script that passes num_jobs must make that call under "
             '`if __name__ == "__main__":`.'
         ) from error
     finally:

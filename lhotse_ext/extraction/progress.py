@@ -78,6 +78,7 @@ class Summary:
     sharing: int = 0
     skipped: int = 0
     recognised: int = 0
+    taken_over: int = 0
     without_audio: int = 0
     offline: int = 0
     unfinished: int = 0
@@ -92,13 +93,15 @@ class Summary:
     def __str__(self) -> str:
         work = f"Extracted {_in_words(self.fields)} for {self.computed:,} cuts"
         if self.computed:
-            work += f" ({_span(self.computed_seconds)} of audio) in {_span(self.elapsed)}"
+            work += f" ({time_in_words(self.computed_seconds)} of audio) in {time_in_words(self.elapsed)}"
             work += f" on {_in_words(sorted(self.devices))}, {self.computed_seconds / self.elapsed:.1f}x real time"
         lines = [f"{work}; {self.skipped:,} already done."]
         if self.sharing:
             lines.append(f"{self.sharing:,} of the extracted cuts share the audio, and so the arrays, of another.")
         if self.recognised:
             lines.append(f"{self.recognised:,} cuts were recognised by their samples, as after a move or a copy.")
+        if self.taken_over:
+            lines.append(f"{self.taken_over:,} cuts came with arrays of the same model, which were copied.")
         if self.without_audio:
             lines.append(f"{self.without_audio:,} cuts have no audio, and stay as they came.")
         if self.offline:
@@ -108,13 +111,7 @@ class Summary:
         for path, count in self.manifests.values():
             lines.append(f"{'Wrote' if self.has_written else 'Nothing new for'} {path} ({count:,} cuts).")
         if self.waiting_for:
-            ranks = [str(rank) for rank in self.waiting_for[:_NAMED_RANKS]]
-            if len(self.waiting_for) > _NAMED_RANKS:
-                ranks.append(f"{len(self.waiting_for) - _NAMED_RANKS:,} more")
-            lines.append(
-                f"Other ranks are still at work ({_in_words(ranks)}), or have yet to run. "
-                f"The last to finish writes the manifest in {self.folder}."
-            )
+            lines.append(describe_waiting(self.waiting_for, self.folder))
         if self.removed:
             lines.append(f"Removed {self.removed[0]:,} unused files ({self.removed[1] / 1e6:,.1f} MB).")
         if self.rejected:
@@ -122,11 +119,23 @@ class Summary:
         return "\n".join(lines)
 
 
+def describe_waiting(ranks: list[int], folder: Path) -> str:
+    """What a rank says when it has finished before ``ranks``."""
+    names = [str(rank) for rank in ranks[:_NAMED_RANKS]]
+    if len(ranks) > _NAMED_RANKS:
+        names.append(f"{len(ranks) - _NAMED_RANKS:,} more")
+    return (
+        f"Other ranks are still at work ({_in_words(names)}), or have yet to run. "
+        f"The last to finish writes the manifest in {folder}."
+    )
+
+
 def _in_words(names: list[str]) -> str:
     return f"{', '.join(names[:-1])} and {names[-1]}" if len(names) > 1 else "".join(names)
 
 
-def _span(seconds: float) -> str:
+def time_in_words(seconds: float) -> str:
+    """Seconds, minutes or hours, as fits."""
     if seconds < 120:
         return f"{seconds:.1f} s"
     return f"{seconds / 60:.1f} min" if seconds < 7200 else f"{seconds / 3600:.1f} h"
