@@ -44,6 +44,7 @@ from lhotse_ext.extractors.registry import decoder_for, publishable
 from lhotse_ext.faults.leaks import HeldOut
 from lhotse_ext.reshaping.merging import merge
 from lhotse_ext.reshaping.splitting import Split, split
+from lhotse_ext.segmentation import segment
 from lhotse_ext.store.fields import load_field
 from lhotse_ext.store.mixtures import read_mixture
 from lhotse_ext.store.provenance import Provenance
@@ -107,6 +108,7 @@ __all__ = [
     "read_mixture",
     "relocate",
     "score",
+    "segment",
     "split",
     "supervision_segments",
     "write_speech",

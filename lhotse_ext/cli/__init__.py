@@ -5,7 +5,7 @@ from typing import Any
 
 import click
 
-from lhotse_ext.cli import align, analyze, demo, exchange, extract, merge, plan, prepare, score, split
+from lhotse_ext.cli import align, analyze, demo, exchange, extract, merge, plan, prepare, score, segment, split
 from lhotse_ext.errors import ConfigError, DataError
 from lhotse_ext.terminal import echo, print_log, printable
 
@@ -40,6 +40,7 @@ def main() -> None:
 for command in (
     demo.demo,
     prepare.prepare,
+    segment.segment,
     extract.extract,
     align.align,
     analyze.analyze,

@@ -3,6 +3,7 @@
 Those lie beside it, or at the same place in a tree of their own: ``audio/ann/1.wav`` and ``transcript/ann/1.txt``.
 """
 
+import math
 import os
 import re
 from collections import Counter
@@ -18,7 +19,7 @@ from lhotse_ext.corpora.folders import Folder
 from lhotse_ext.corpora.ids import FileIds, segment_id
 from lhotse_ext.corpora.layouts.subtitles import spoken_cues
 from lhotse_ext.corpora.layouts.tables import likely_tables, tables_in
-from lhotse_ext.corpora.lines import read_lines, read_transcript, tidy
+from lhotse_ext.corpora.lines import MAX_LINE_BYTES, read_lines, read_transcript, tidy
 from lhotse_ext.corpora.names import (
     AUDIO_FOLDERS,
     CONTAINER_SUFFIXES,
@@ -53,10 +54,13 @@ _SUBTITLE_TAG = re.compile(
 )
 #: Recognisers write these into the .txt file that goes with their subtitles.
 _NOT_SAID = re.compile(r"\d --> \d|\[SPEAKER_\d+\]")
+#: A whole recording's cut has the start, end and speaker of each of its subtitles under this key, if they name any.
+TURNS_KEY = "speaker_turns"
+_LONGEST_BOOK = 16 << 20  # Bytes.
 
 
 class Sidecars(Reader):
-    """Makes a cut of each audio file, or of each stretch of speech in its subtitles."""
+    """Makes a cut of each audio file, or of each stretch of speech in its subtitles. The path may be one such file."""
 
     layout = "audio with a .txt, .lab, .json, .srt or .vtt file of the same name, beside it or in a folder like txt"
     options = ("columns", "encoding")
@@ -71,6 +75,12 @@ class Sidecars(Reader):
         return [cls(folder.path)] if any(transcribed) else []
 
     def records(self, context: Context) -> Iterator[Record | Rejection]:
+        if self.path.is_file():
+            folder, name = Folder(self.path.parent.resolve()), self.path.name
+            audio = Audio(str(folder.path / name), tidy(split_audio_suffix(name)[0]))
+            needs_text = context.options.columns.get("text", "") is not None
+            yield from _records_of(audio, name, _Companions(folder, []), context, needs_text)
+            return
         root, options = self.path.resolve(), context.options
         tree = _ClipTree(root)
         if any(options.columns.values()) and not any(each.find(name, _JSON) for name, each in tree.clips()):
@@ -115,7 +125,8 @@ def _have_text(tree: "_ClipTree", options: CorpusOptions, *, only_plain: bool = 
 def _records_of(audio: Audio, name: str, companions: "_Companions", context: Context, needs_text: bool) -> list[Record]:
     options = context.options
     transcript = _only(companions.find(name, _TEXTS)) if needs_text else None
-    text = read_transcript(transcript, options.encoding) if transcript else None
+    limit = _LONGEST_BOOK if context.whole_recordings else MAX_LINE_BYTES
+    text = read_transcript(transcript, options.encoding, limit) if transcript else None
     if text and _NOT_SAID.search(text):
         if not companions.subtitles(name):
             raise DataError(f"{transcript} holds times or speakers' labels. Take them out, or give an .srt file.")
@@ -130,6 +141,11 @@ def _records_of(audio: Audio, name: str, companions: "_Companions", context: Con
             if is_the_text or not _is_list(described_in, options.encoding):
                 raise
     values["audio"] = audio
+    if context.whole_recordings:
+        values |= {"text": text} if text else {}
+        if subtitles := subtitles or next(iter(companions.subtitles(name)), None):
+            _add_subtitles(values, subtitles, _language_of(subtitles, name), needs_text and not text, options)
+        return [Record(audio.path, values, audio.id)]
     if subtitles:
         return _cue_records(values, subtitles, _language_of(subtitles, name), context)
     if text:
@@ -172,6 +188,20 @@ def _cue_records(whole: dict[str, Any], subtitles: Path, language: str | None, c
     if not records:
         raise DataError(f"{subtitles} has no cues with words. Put the subtitles in it.")
     return records
+
+
+def _add_subtitles(
+    values: dict[str, Any], subtitles: Path, language: str | None, as_text: bool, options: CorpusOptions
+) -> None:
+    """Give a whole recording its subtitles' speakers, and with ``as_text`` their words."""
+    cues = [cue for cue in spoken_cues(subtitles, options.encoding, math.inf) if not cue.problem]
+    if any(cue.speaker for cue in cues):
+        values["audio"].custom[TURNS_KEY] = [[cue.start, cue.end, cue.speaker or None] for cue in cues]
+    if as_text and not cues:
+        raise DataError(f"{subtitles} has no cues with words. Put the subtitles in it.")
+    if as_text:
+        values["text"] = " ".join(cue.text for cue in sorted(cues, key=lambda cue: cue.start))
+        values |= {"language": language} if language else {}
 
 
 def _language_of(subtitles: Path, audio_name: str) -> str | None:

@@ -1,0 +1,44 @@
+"""Silero's voice activity detector, run over many stretches of a recording at once."""
+
+import math
+import threading
+import warnings
+
+import numpy as np
+import torch
+
+from lhotse_ext.extras import require
+from lhotse_ext.models.devices import exact_inference
+
+_RATE = 16000
+_STRETCH, _RUN_IN = 400, 64  # In frames. The model has a memory, so it first hears 2 s of what precedes a stretch.
+_USUAL_PEAK, _MOST_GAIN = 0.5, 30
+
+
+class SpeechDetector:
+    """It runs on the CPU, where a call costs hardly more for twenty stretches than for one."""
+
+    frame_length = 512
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()  # The model keeps its memory in itself.
+        threads = torch.get_num_threads()
+        silero = require("silero_vad", "segment", "Finding speech")
+        torch.set_num_threads(threads)  # Importing the package sets them to one.
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", message=".*deprecated")  # Of the calls with which it loads its weights.
+            self._model = silero.load_silero_vad()
+
+    def probabilities(self, samples: np.ndarray) -> np.ndarray:
+        """The probability of speech in each frame of float32 mono samples at 16 kHz."""
+        count = math.ceil(len(samples) / self.frame_length)
+        stretch = min(count, _STRETCH)
+        frames = torch.zeros(_RUN_IN + math.ceil(count / stretch) * stretch, self.frame_length)
+        # The model misses faint speech.
+        gain = min(_MOST_GAIN, _USUAL_PEAK / max(samples.max(), -samples.min(), 1e-9))
+        frames[_RUN_IN:].view(-1)[: len(samples)].copy_(torch.from_numpy(samples)).mul_(max(1.0, float(gain)))
+        with self._lock, exact_inference(torch.device("cpu")):
+            self._model.reset_states()
+            steps = frames.unfold(0, _RUN_IN + stretch, stretch).unbind(2)
+            found = torch.cat([self._model(step, _RATE) for step in steps], dim=1)
+        return found[:, _RUN_IN:].flatten()[:count].numpy()

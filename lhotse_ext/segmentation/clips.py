@@ -1,0 +1,176 @@
+"""Choosing a section's clips: those that keep the most speech, with their edges at the best pauses."""
+
+import re
+from bisect import bisect_left
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from itertools import pairwise
+from statistics import fmean
+
+import numpy as np
+
+from lhotse_ext.segmentation.hearing import LEAST_LOG_PROBABILITY
+from lhotse_ext.segmentation.listener import Word
+from lhotse_ext.segmentation.pauses import STEPS_PER_SECOND, Loss, Pause, Section, runs
+from lhotse_ext.segmentation.script import Script
+from lhotse_ext.segmentation.sources import Turn
+
+# Costs are in steps of speech: so many are given up rather than have a clip, or one edge of a clip, of this kind.
+_A_CLIP, _AFTER_A_CLAUSE, _INSIDE_A_CLAUSE, _IN_NO_PAUSE = 5, 6, 10, 6
+_MAYBE_IN_A_WORD = 40
+_AMPLE_PAUSE, _SAFE_PAUSE = 50, 12
+_MOST_PADDING = 50  # To reach the least duration.
+_TURN_ROUNDING, _TURN_REACH = 3, 50
+_FEW_WORDS = 3
+_SENTENCE_END = re.compile(r"(?<!\b(?:Mr|Ms|Dr|St))(?<!\bMrs)[.?!\u2026\u3002\uff01\uff1f\u061f\u06d4\u0964]\W*$")
+_CLAUSE_END = re.compile(r"[,;:\u2013\u2014\u3001\uff0c\uff1b\uff1a\u060c]\W*$")
+_NOBODY = -1
+
+
+@dataclass(frozen=True)
+class Clip:
+    """Some steps of a section, and the words in them."""
+
+    start: int
+    end: int
+    words: list[Word]
+    speaker: str | None
+
+
+class Planner:
+    """Finds the best of all the ways to divide a section, by dynamic programming over its pauses.
+
+    :param turns: with their times in seconds from the section's start.
+    :param limits: the least and the most steps of a clip.
+    """
+
+    def __init__(
+        self, section: Section, words: list[Word], script: Script | None, turns: Sequence[Turn], limits: tuple[int, int]
+    ) -> None:
+        self._section, self._words, self._has_script = section, words, script is not None
+        self._shortest, self._longest = limits
+        self._names = list(dict.fromkeys([None, *(turn.speaker for turn in turns)]))
+        self._speakers = self._label_steps(turns)
+        #: How many times up to each word the speech has left the text's order, or its language.
+        self._jumps = np.cumsum([0, *(self._is_jump(*pair, script) for pair in pairwise(words))])
+        for word in words if script else ():
+            if not word.place:
+                section.lose(word.start, word.end, Loss.NOT_IN_TEXT)
+        self._lost = np.cumsum([0, *section.losses.astype(bool)])
+        self._spoken = np.cumsum([0, *(section.speech & ~section.quiet)])
+        self._starts = [word.start for word in words]
+        self._edges = [pause for pause in section.pauses if pause.is_edge and not self._is_inside_a_word(pause)]
+
+    def clips(self) -> list[Clip]:
+        """The clips in order. They do not overlap."""
+        edges, costs = self._edges, list(map(self._cost, self._edges))
+        best: list[tuple[float, int, Clip | None]] = [(0, 0, None)]  # Up to each edge: the gain and the last clip.
+        for last, after in enumerate(edges[1:], 1):
+            best.append((best[-1][0], last - 1, None))
+            for first in reversed(range(last)):
+                start, end = edges[first].end, after.start
+                if end - start > self._longest or self._lost[end] > self._lost[start]:
+                    break
+                gain = best[first][0] + self._spoken[end] - self._spoken[start] - costs[first] - costs[last]
+                gain -= _A_CLIP * (1 + (1 - (end - start) / self._longest) ** 2 / 2)  # Even lengths are better.
+                if gain > best[last][0] and (clip := self._clip(edges[first], after)):
+                    best[last] = (gain, first, clip)
+        clips, last = [], len(edges) - 1
+        while last > 0:
+            _, last, clip = best[last]
+            clips += [clip] if clip else []
+        return clips[::-1]
+
+    def left_out(self, clips: Sequence[Clip], end: int) -> Iterator[tuple[int, int, Loss]]:
+        """The stretches before ``end`` that are in no clip, each with the reason."""
+        section, rest = self._section, np.ones(end, bool)
+        for clip in clips:
+            rest[clip.start : clip.end] = False
+        no_speech = section.losses[:end] == Loss.NO_SPEECH
+        for start, stop in runs(rest & no_speech):
+            yield start, stop, Loss.NO_SPEECH
+        for start, stop in runs(rest & ~no_speech):
+            yield start, stop, self._reason(start, stop)
+
+    def words_in(self, start: int, end: int) -> list[Word]:
+        return self._words[bisect_left(self._starts, start) : bisect_left(self._starts, end)]
+
+    def _reason(self, start: int, end: int) -> Loss:
+        if losses := Counter(filter(None, self._section.losses[start:end])):
+            return losses.most_common(1)[0][0]
+        if not (words := self.words_in(start, end)):
+            return Loss.NO_SPEECH
+        if self._is_unsure(words):
+            return Loss.UNSURE
+        if len(self._speakers_in(start, end)) > 1:
+            return Loss.SPEAKERS
+        return Loss.TOO_SHORT if words[-1].end - words[0].start < self._shortest else Loss.NO_PAUSE
+
+    def _clip(self, before: Pause, after: Pause) -> Clip | None:
+        """The clip between two pauses, if there may be one."""
+        first, last = (bisect_left(self._starts, pause.low) for pause in (before, after))
+        words = self._words[first:last]
+        if not words or self._jumps[first] != self._jumps[last - 1] or self._is_unsure(words):
+            return None
+        speakers = self._speakers_in(before.end + _TURN_ROUNDING, after.start - _TURN_ROUNDING)
+        if len(speakers) > 1:
+            return None
+        speaker = speakers.pop() if speakers else 0
+        start, end = before.clip_start(), after.clip_end()
+        if end - start < self._shortest:
+            start, end = before.clip_start(_MOST_PADDING), after.clip_end(_MOST_PADDING)
+        while start < before.end and self._speakers_in(start, before.end) - {speaker}:
+            start += 1
+        while end > after.start and self._speakers_in(after.start, end) - {speaker}:
+            end -= 1
+        return Clip(start, end, words, self._names[speaker]) if self._shortest <= end - start <= self._longest else None
+
+    def _cost(self, pause: Pause) -> float:
+        """What speaks against an edge in this pause."""
+        following = bisect_left(self._starts, pause.low)
+        cost = _MAYBE_IN_A_WORD if pause.length < _SAFE_PAUSE and 0 < pause.low < self._section.steps else 0
+        if not 0 < following < len(self._words) or pause.length > 2 * _AMPLE_PAUSE:
+            return 0
+        before, after = self._words[following - 1].text, self._words[following].text
+        if not _SENTENCE_END.search(before) or after[0].islower():
+            cost += _AFTER_A_CLAUSE if _CLAUSE_END.search(before) else _INSIDE_A_CLAUSE
+        return cost + _IN_NO_PAUSE * max(0, 1 - pause.length / _AMPLE_PAUSE)
+
+    def _is_inside_a_word(self, pause: Pause) -> bool:
+        """Whether a word has letters on both sides of the pause, so that it is not known where its sound lies."""
+        following = bisect_left(self._starts, pause.low)
+        return following > 0 and self._words[following - 1].end > pause.end + _TURN_ROUNDING
+
+    def _is_unsure(self, words: Sequence[Word]) -> bool:
+        return not self._has_script and mean_log_probability(words) < LEAST_LOG_PROBABILITY
+
+    def _is_jump(self, word: Word, following: Word, script: Script | None) -> bool:
+        if not (script and word.place and following.place):
+            return word.window.language != following.window.language
+        skipped = range(word.place.stop, following.place.start)
+        if 0 < len(skipped) <= _FEW_WORDS and not _SENTENCE_END.search(script.written(skipped)):
+            self._section.lose(word.start, following.end, Loss.NOT_IN_TEXT)  # Whisper may have missed them.
+        return skipped.start != skipped.stop
+
+    def _speakers_in(self, start: int, end: int) -> set[int]:
+        return set(np.unique(self._speakers[start:end]).tolist()) - {_NOBODY} if len(self._names) > 1 else set()
+
+    def _label_steps(self, turns: Sequence[Turn]) -> np.ndarray:
+        """The number of each step's speaker. That of speech which is far from every turn is 0, for "unknown"."""
+        section = self._section
+        speakers, is_near = np.full(section.steps, _NOBODY), np.zeros(section.steps, bool)
+        for turn in turns:
+            start, end = (max(0, round(time * STEPS_PER_SECOND)) for time in (turn.start, turn.end))
+            number, steps = self._names.index(turn.speaker), speakers[start:end]
+            for first, last in runs((steps != _NOBODY) & (steps != number)):
+                if last - first > _TURN_ROUNDING:
+                    section.lose(start + first, start + last, Loss.SPEAKERS)
+            steps[:] = number
+            is_near[max(0, start - _TURN_REACH) : end + _TURN_REACH] = True
+        speakers[section.speech & ~section.quiet & ~is_near] = 0
+        return speakers
+
+
+def mean_log_probability(words: Sequence[Word]) -> float:
+    return fmean(score for word in words for score in word.log_probabilities)
