@@ -29,6 +29,7 @@ BENCHMARKS = {
     "planted_faults": None,
     "whisper_batches": 1,
     "alignment": None,
+    "segmenting": 1,
     "scoring": None,
     "recipes": None,
 }
@@ -51,6 +52,7 @@ def main() -> None:
         "alignment": [options.digits],
         "planted_faults": passed_on("digits", "ljspeech"),
         "recipes": [options.digits],
+        "segmenting": passed_on("digits", "ljspeech"),
         "sampling": passed_on("lhotse2"),
         "scoring": passed_on("digits", "ljspeech"),
     }

@@ -121,7 +121,7 @@ def accuracy_row(kind, options, scratch):
 
 
 def accuracy(options, scratch):
-    kinds = ["LJSpeech", "Digits", "LJSpeech, pauses of 0.02 s", "Digits, pauses of 0.02 s", "Synthetic voices"]
+    kinds = ["LJSpeech", "Digits", "Synthetic voices", "LJSpeech, pauses of 0.02 s", "Digits, pauses of 0.02 s"]
     heads = ["Speech", "Edges inside a word", "Music kept", "Words kept", "Word errors (on the true clips)"]
     heads += ["Words kept, faulty text", "Clips with wrong text"]
     print_table(heads, (accuracy_row(kind, options, scratch) for kind in kinds))

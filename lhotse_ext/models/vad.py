@@ -11,12 +11,15 @@ from lhotse_ext.extras import require
 from lhotse_ext.models.devices import exact_inference
 
 _RATE = 16000
-_STRETCH, _RUN_IN = 400, 64  # In frames. The model has a memory, so it first hears 2 s of what precedes a stretch.
-_USUAL_PEAK, _MOST_GAIN = 0.5, 30
+# In frames. The model has a memory, in which it can get stuck on "no speech" for many seconds. So it starts afresh on
+# each stretch, half a second early.
+_STRETCH, _RUN_IN = 48, 16
+# It misses faint speech, and speech between runs of zeros. So it hears the audio at a usual level, with a little noise.
+_USUAL_PEAK, _MOST_GAIN, _NOISE = 0.5, 30, 0.002
 
 
 class SpeechDetector:
-    """It runs on the CPU, where a call costs hardly more for twenty stretches than for one."""
+    """It runs on the CPU, where that is several times as fast as one frame after the other."""
 
     frame_length = 512
 
@@ -33,10 +36,10 @@ class SpeechDetector:
         """The probability of speech in each frame of float32 mono samples at 16 kHz."""
         count = math.ceil(len(samples) / self.frame_length)
         stretch = min(count, _STRETCH)
-        frames = torch.zeros(_RUN_IN + math.ceil(count / stretch) * stretch, self.frame_length)
-        # The model misses faint speech.
-        gain = min(_MOST_GAIN, _USUAL_PEAK / max(samples.max(), -samples.min(), 1e-9))
-        frames[_RUN_IN:].view(-1)[: len(samples)].copy_(torch.from_numpy(samples)).mul_(max(1.0, float(gain)))
+        shape = (_RUN_IN + math.ceil(count / stretch) * stretch, self.frame_length)
+        frames = _NOISE * torch.randn(shape, generator=torch.Generator().manual_seed(0))
+        gain = min(_MOST_GAIN, _USUAL_PEAK / max(float(samples.max()), -float(samples.min()), 1e-9))
+        frames[_RUN_IN:].view(-1)[: len(samples)].add_(torch.from_numpy(samples), alpha=max(1, gain))
         with self._lock, exact_inference(torch.device("cpu")):
             self._model.reset_states()
             steps = frames.unfold(0, _RUN_IN + stretch, stretch).unbind(2)

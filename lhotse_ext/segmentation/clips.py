@@ -18,8 +18,9 @@ from lhotse_ext.segmentation.sources import Turn
 
 # Costs are in steps of speech: so many are given up rather than have a clip, or one edge of a clip, of this kind.
 _A_CLIP, _AFTER_A_CLAUSE, _INSIDE_A_CLAUSE, _IN_NO_PAUSE = 5, 6, 10, 6
-_MAYBE_IN_A_WORD = 40
-_AMPLE_PAUSE, _SAFE_PAUSE = 50, 12
+# In fluent speech an edge may clip a sound: the more likely, the less the text suggests a pause and the louder it is.
+_IN_FLUENT_SPEECH, _WITHOUT_A_MARK, _FOR_A_DECIBEL, _SAFE_DEPTH = 30, 100, 4, 55
+_AMPLE_PAUSE = 50
 _MOST_PADDING = 50  # To reach the least duration.
 _TURN_ROUNDING, _TURN_REACH = 3, 50
 _FEW_WORDS = 3
@@ -129,13 +130,17 @@ class Planner:
     def _cost(self, pause: Pause) -> float:
         """What speaks against an edge in this pause."""
         following = bisect_left(self._starts, pause.low)
-        cost = _MAYBE_IN_A_WORD if pause.length < _SAFE_PAUSE and 0 < pause.low < self._section.steps else 0
         if not 0 < following < len(self._words) or pause.length > 2 * _AMPLE_PAUSE:
             return 0
         before, after = self._words[following - 1].text, self._words[following].text
-        if not _SENTENCE_END.search(before) or after[0].islower():
-            cost += _AFTER_A_CLAUSE if _CLAUSE_END.search(before) else _INSIDE_A_CLAUSE
-        return cost + _IN_NO_PAUSE * max(0, 1 - pause.length / _AMPLE_PAUSE)
+        cost = _IN_NO_PAUSE * max(0, 1 - pause.length / _AMPLE_PAUSE)
+        if not pause.is_gap:
+            cost += _IN_FLUENT_SPEECH + _FOR_A_DECIBEL * max(0, _SAFE_DEPTH - pause.depth)
+        if _SENTENCE_END.search(before) and not after[0].islower():
+            return cost
+        if _CLAUSE_END.search(before) or _SENTENCE_END.search(before):
+            return cost + _AFTER_A_CLAUSE
+        return cost + (_INSIDE_A_CLAUSE if pause.is_gap else _WITHOUT_A_MARK)
 
     def _is_inside_a_word(self, pause: Pause) -> bool:
         """Whether a word has letters on both sides of the pause, so that it is not known where its sound lies."""

@@ -18,13 +18,14 @@ from lhotse_ext.segmentation.script import Script
 
 #: The limits of openai-whisper's own ``transcribe``.
 LEAST_LOG_PROBABILITY, _MOST_COMPRESSION, _MOST_NO_SPEECH = -1.0, 2.4, 0.6
-_OVER_NO_SPEECH = -0.5  # Whisper must be this sure of a text where it suspects that nobody speaks.
 # The other constants count steps.
 _LONGEST_WINDOW, _SHORTEST_RETRY = 2800, 700
 _UNTRUSTED = 100  # At the end of an open window.
 _BEFORE_WORD, _AFTER_WORD = 30, 50  # A word's sound reaches this far from its letters.
 _SLOWEST_LETTER, _SLOWEST_DIGIT, _FASTEST_LETTER = 40, 80, 2.4
 _SHORTEST_WORD, _WORTH_A_RETRY = 15, 100
+_SURELY_SPEECH = 200  # The detector takes a note of music for speech, but not this much of it.
+_SLIP, _SHORT_WORD = 150, 3  # A word of so few letters may be placed so far from where it is said.
 _CLOSURE = 12  # The silence inside a word is shorter.
 
 
@@ -89,7 +90,7 @@ class Hearing:
 
     def _take(self, window: _Window, heard: Heard) -> list[_Window]:
         """Keep a window's words, and give the windows that must be heard because of it."""
-        section, loss = self._section, self._fault_of(heard)
+        section, loss = self._section, self._fault_of(window, heard)
         words = [] if loss else heard.words(window.start, section.quiet[window.start : window.end])
         end = window.end - _UNTRUSTED if window.is_open else window.end
         doubts = [(window.start, window.end, loss)] if loss else list(self._doubts(words, window.start, end))
@@ -107,6 +108,7 @@ class Hearing:
             following = list(self._windows(end, window.goal, _LONGEST_WINDOW))
         for pause in edges:
             pause.is_edge = True
+        doubts = [_with_neighbours(*doubt, words) for doubt in doubts]
         if self._script:
             words = self._script.match(words, heard, self._position_at(window.start))
         for first, last, why in doubts:
@@ -115,15 +117,17 @@ class Hearing:
         self._words += [word for word in words if word.start < end]
         return following
 
-    def _fault_of(self, heard: Heard) -> Loss | None:
+    def _fault_of(self, window: _Window, heard: Heard) -> Loss | None:
         transcript = heard.transcript
         if not transcript.finished or transcript.compression_ratio > _MOST_COMPRESSION:
             return Loss.LOOP
         if self._script:  # The text is a better judge of the rest.
             return None
-        if transcript.no_speech_probability > _MOST_NO_SPEECH and transcript.mean_log_probability < _OVER_NO_SPEECH:
+        is_unsure = transcript.mean_log_probability < LEAST_LOG_PROBABILITY
+        is_brief = self._section.speech[window.start : window.end].sum() < _SURELY_SPEECH
+        if transcript.no_speech_probability > _MOST_NO_SPEECH and (is_unsure or is_brief):
             return Loss.INVENTED
-        return Loss.UNSURE if transcript.mean_log_probability < LEAST_LOG_PROBABILITY else None
+        return Loss.UNSURE if is_unsure else None
 
     def _doubts(self, words: list[Word], start: int, end: int) -> Iterator[tuple[int, int, Loss]]:
         """The steps at which there is speech without words, or words without speech."""
@@ -161,3 +165,11 @@ class Hearing:
         """The word of the text that follows the last one before ``step``."""
         earlier = [(word.start, word.place.stop) for word in self._words if word.place and word.start < step]
         return max(earlier)[1] if earlier else self._position
+
+
+def _with_neighbours(start: int, end: int, loss: Loss, words: list[Word]) -> tuple[int, int, Loss]:
+    """Widen a doubt to the words on both sides, if one of them may belong there, or if a word there may be theirs."""
+    before = [word for word in words if start - _SLIP < word.end <= start][-1:]
+    after = [word for word in words if end <= word.start < end + _SLIP][:1]
+    taken = [word for word in before + after if loss is Loss.INVENTED or len(spoken(word.text)) <= _SHORT_WORD]
+    return min([start, *(word.start for word in taken)]), max([end, *(word.end for word in taken)]), loss

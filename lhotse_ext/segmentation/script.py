@@ -26,7 +26,7 @@ _MOST_PLACES = 64  # Of a seed that the text has more often, the nearest are loo
 _DRIFT = 12  # By so many, a window may get ahead of the text or behind it and still be one match.
 _MOST_MISHEARD = 5
 #: The most doubt (see :meth:`Heard.doubt`) of a mishearing: between any words, and between those that are spelt alike.
-_MOST_DOUBT, _MOST_DOUBT_IF_ALIKE, _ALIKE = 2.0, 5.0, 0.7
+_MOST_DOUBT, _MOST_DOUBT_IF_ALIKE, _ALIKE = 3.0, 5.0, 0.7
 _AROUND_LETTERS = re.compile(r"(\W*)(.*?)(\W*)\Z", re.DOTALL)
 
 

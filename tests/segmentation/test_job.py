@@ -1,0 +1,100 @@
+"""Resuming, sharing and refusing."""
+
+import gzip
+import json
+import shutil
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pytest
+from lhotse import CutSet
+
+from lhotse_ext import segment
+from lhotse_ext.segmentation import worker
+from lhotse_ext.segmentation.outcomes import Outcome
+from tests.segmentation.talks import TINY, said_in, text_of, write_talk
+from tests.spoken import run
+from tests.support import DEMO_CORPUS
+
+
+def spans(cuts):
+    return [(cut.id, cut.start, cut.duration, text_of(cut)) for cut in cuts]
+
+
+@pytest.fixture
+def corpus(tmp_path):
+    write_talk(tmp_path / "in/train/a.wav", "sky-question", 2, "sky-answer")
+    write_talk(tmp_path / "in/dev/b.flac", "spider-question")
+    return tmp_path / "in"
+
+
+def test_a_killed_run_goes_on_inside_a_recording(heard, tmp_path, monkeypatch):
+    names = [f"{name}-question" for name in ["sky", "spider", "ocean", "ice", "leaves", "thunder", "tides"]]
+    sentences = write_talk(tmp_path / "talk.wav", *(item for name in names for item in (name, 0.6)))
+    monkeypatch.setattr(worker, "_SECTION", 1)  # Sections are then four times the longest clip.
+    write = Outcome.write
+
+    def write_and_die(outcome, path):
+        write(outcome, path)
+        raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(Outcome, "write", write_and_die)
+        segment(tmp_path / "talk.wav", tmp_path / "out", max_duration=4)
+    assert not (tmp_path / "out/cuts.jsonl.gz").exists()
+    heard.clear()
+    cuts = segment(tmp_path / "talk.wav", tmp_path / "out", max_duration=4)
+    assert 0 < sum(heard) < sentences[-1].end - 9
+    assert [sentence for cut in cuts for sentence in said_in(cut, sentences)] == sentences
+
+
+def test_a_rerun_does_only_what_is_new_and_keeps_edits(heard, corpus):
+    out = corpus / "train/clips"  # Inside the corpus, where it must not be taken for a part of it.
+    first, second = segment(corpus / "train", out).to_eager()
+    first.supervisions[0].text = "Corrected."
+    CutSet.from_cuts([first]).to_file(out / "cuts.jsonl.gz")
+    shutil.copy(corpus / "dev/b.flac", corpus / "train")
+    heard.clear()
+    cuts = segment(corpus / "train", out).to_eager()
+    assert len(heard) == 1 and text_of(cuts[0]) == "Corrected." and second.id not in cuts.ids and len(cuts) == 2
+    assert [cut.duration > 4 for cut in segment(corpus / "train", out, min_duration=4.2)] in ([], [True])
+    assert spans(segment(corpus / "train", out)) == spans(cuts)
+
+
+def test_ranks_and_executors_give_the_same_parts(heard, corpus, tmp_path):
+    assert segment(corpus, tmp_path / "ranks", rank=1, world_size=2) is None
+    by_ranks = segment(corpus, tmp_path / "ranks", rank=0, world_size=2)
+    assert len(heard) == 3 and list(by_ranks) == ["train", "dev"]
+    with ThreadPoolExecutor(1) as executor:
+        on_executor = segment(corpus, tmp_path / "executor", executor=executor)
+    assert list(map(spans, by_ranks.values())) == list(map(spans, on_executor.values()))
+
+
+def test_bad_recordings_cost_only_themselves_and_the_rest_can_be_used(heard, corpus, tmp_path, snac_checkpoint):
+    (corpus / "train/cut off.wav").write_bytes((corpus / "train/a.wav").read_bytes()[:9000])
+    shutil.copy(corpus / "dev/b.flac", corpus / "train/turns.flac")
+    (corpus / "train/turns.rttm").write_text("0.0,2.5,ann\n")
+    printed = run("segment", corpus, tmp_path / "out", "--model", TINY)
+    assert "Kept 0.00 of 0.00 hours" in printed and "s  silence, music or noise" in printed
+    rejected = [json.loads(line) for line in (tmp_path / "out/rejected.jsonl").read_text().splitlines()]
+    assert [(each["id"], each["part"]) for each in rejected] == [("cut off", "train"), ("turns", "train")]
+    run("extract", tmp_path / "out", tmp_path / "data", "--snac", snac_checkpoint())
+    assert len(CutSet.from_file(tmp_path / "data/cuts_train.jsonl.gz").to_eager()) == 2
+
+
+def test_wrong_calls_are_refused(heard, corpus, tmp_path):
+    assert "--max-duration" in run("segment", corpus, tmp_path / "out", "--min-duration", "20", status=2)
+    assert "pairs" in run("segment", DEMO_CORPUS, tmp_path / "out", status=2)
+    assert "does not exist" in run("segment", tmp_path / "absent.mp3", tmp_path / "out", status=2)
+    run("prepare", corpus, tmp_path / "out")
+    assert "--overwrite" in run("segment", corpus, tmp_path / "out", status=2)
+    assert "read and written" in run("segment", tmp_path / "out", tmp_path / "out", "--overwrite", status=2)
+    assert not heard
+
+
+def test_an_outcome_of_format_1_opens_and_a_damaged_one_is_done_again(tmp_path):
+    stored = Path(__file__).parents[1] / "fixtures/segment-outcome-1.gz"
+    outcome = Outcome.read(stored)
+    assert outcome.is_finished and outcome.kept[0].text == "Why is the sky blue on a clear afternoon?"
+    (tmp_path / "damaged.gz").write_bytes(gzip.compress(b"{}")[:-3])
+    assert not Outcome.read(tmp_path / "damaged.gz").steps
