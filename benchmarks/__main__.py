@@ -64,6 +64,9 @@ def main() -> None:
         if name in ("alignment", "recipes") and not options.digits:
             print("Not run: it needs recordings. Give DIGITS=folder.")
             continue
+        if name == "segmenting" and not (options.digits and options.ljspeech):
+            print("Not run: it needs recordings. Give DIGITS=folder and LJSPEECH=folder.")
+            continue
         command = [sys.executable, "-m", f"benchmarks.{name}", *arguments.get(name, [])]
         limits = {"env": environment({}, cores), "preexec_fn": partial(pin, cores)} if cores else {}
         if subprocess.run(command, **limits).returncode:

@@ -10,11 +10,11 @@ from statistics import fmean
 
 import numpy as np
 
-from lhotse_ext.segmentation.hearing import LEAST_LOG_PROBABILITY
 from lhotse_ext.segmentation.listener import Word
 from lhotse_ext.segmentation.pauses import STEPS_PER_SECOND, Loss, Pause, Section, runs
 from lhotse_ext.segmentation.script import Script
 from lhotse_ext.segmentation.sources import Turn
+from lhotse_ext.transcription.transcriber import LEAST_LOG_PROBABILITY
 
 # Costs are in steps of speech: so many are given up rather than have a clip, or one edge of a clip, of this kind.
 _A_CLIP, _AFTER_A_CLAUSE, _INSIDE_A_CLAUSE, _IN_NO_PAUSE = 5, 6, 10, 6

@@ -15,10 +15,9 @@ from lhotse_ext.alignment.aligner import spoken
 from lhotse_ext.segmentation.listener import Heard, Word
 from lhotse_ext.segmentation.pauses import STEP_SAMPLES, Loss, Pause, Section, runs
 from lhotse_ext.segmentation.script import Script
+from lhotse_ext.transcription.transcriber import LEAST_LOG_PROBABILITY, MOST_COMPRESSION, MOST_NO_SPEECH
 
-#: The limits of openai-whisper's own ``transcribe``.
-LEAST_LOG_PROBABILITY, _MOST_COMPRESSION, _MOST_NO_SPEECH = -1.0, 2.4, 0.6
-# The other constants count steps.
+# These count steps.
 _LONGEST_WINDOW, _SHORTEST_RETRY = 2800, 700
 _UNTRUSTED = 100  # At the end of an open window.
 _BEFORE_WORD, _AFTER_WORD = 30, 50  # A word's sound reaches this far from its letters.
@@ -119,13 +118,13 @@ class Hearing:
 
     def _fault_of(self, window: _Window, heard: Heard) -> Loss | None:
         transcript = heard.transcript
-        if not transcript.finished or transcript.compression_ratio > _MOST_COMPRESSION:
+        if not transcript.finished or transcript.compression_ratio > MOST_COMPRESSION:
             return Loss.LOOP
         if self._script:  # The text is a better judge of the rest.
             return None
         is_unsure = transcript.mean_log_probability < LEAST_LOG_PROBABILITY
         is_brief = self._section.speech[window.start : window.end].sum() < _SURELY_SPEECH
-        if transcript.no_speech_probability > _MOST_NO_SPEECH and (is_unsure or is_brief):
+        if transcript.no_speech_probability > MOST_NO_SPEECH and (is_unsure or is_brief):
             return Loss.INVENTED
         return Loss.UNSURE if is_unsure else None
 

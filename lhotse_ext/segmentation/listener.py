@@ -54,7 +54,7 @@ class Listener(Transcriber):
     @cached_property
     def weights(self) -> str:
         """What tells this model from any other."""
-        return f"{self._encoder.model.weights} {weights_hash(self._decoder._model)} {self.language}"
+        return f"{self._encoder.model.weights} {weights_hash(self._decoder.model)} {self.language}"
 
     def hear(self, windows: Sequence[np.ndarray], language: str | None, tally: Counter[str]) -> Iterator["Heard"]:
         """Transcribe each window.
@@ -95,7 +95,7 @@ class Heard:
     @cached_property
     def _forced(self) -> ForcedDecoder:
         prompt = self._decoder.vocabulary.prompt(self.transcript.language)
-        return ForcedDecoder(self._decoder._model, torch.from_numpy(self._audio), prompt)
+        return ForcedDecoder(self._decoder.model, torch.from_numpy(self._audio), prompt)
 
     def words(self, start: int, quiet: np.ndarray) -> list[Word]:
         """The transcript's words. There are none if the window is too short to hold them.

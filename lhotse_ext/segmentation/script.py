@@ -151,8 +151,12 @@ class Script:
             for size in sizes
             if last.written.stop + size <= count and last.heard.stop < len(words)
         ]
-        before, after = (sorted(each, key=lambda piece: -self._likeness(piece, words))[:1] for each in (before, after))
-        return before + pieces + after
+
+        def distance(piece: _Piece) -> float:
+            letters = sum(len(words[index].text) for index in piece.heard) + len(self.written(piece.written))
+            return (1 - self._likeness(piece, words)) * letters
+
+        return sorted(before, key=distance)[:1] + pieces + sorted(after, key=distance)[:1]
 
     def _likeness(self, piece: _Piece, words: Sequence[Word]) -> float:
         said = "".join(words[index].text for index in piece.heard)

@@ -18,6 +18,8 @@ if TYPE_CHECKING:
     from lhotse_ext.models.whisper.decoder import Decoded
 
 DEFAULT_MODEL = "openai/whisper-large-v3-turbo"
+#: The limits of openai-whisper's own ``transcribe``.
+LEAST_LOG_PROBABILITY, MOST_COMPRESSION, MOST_NO_SPEECH = -1.0, 2.4, 0.6
 _CPU_BATCH, _GPU_BATCH = 32, 64
 # Long audio is divided between these seconds of what is left, in the quietest stretch of so many 10 ms steps.
 _EARLIEST, _LATEST, _PAUSE_STEPS = 12, 25, 20
@@ -45,7 +47,7 @@ class Transcript:
     @property
     def is_silence(self) -> bool:
         """Whether the text was written over no speech, by openai-whisper's rule."""
-        return self.no_speech_probability > 0.6 and self.mean_log_probability < -1
+        return self.no_speech_probability > MOST_NO_SPEECH and self.mean_log_probability < LEAST_LOG_PROBABILITY
 
 
 class Transcriber:

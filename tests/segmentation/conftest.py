@@ -12,7 +12,7 @@ def listener():
 
 @pytest.fixture
 def heard(listener, monkeypatch):
-    """The seconds of each window that Whisper is given. All runs share one loaded model, which encodes nothing twice."""
+    """The seconds of each window that Whisper is given. All runs share a model, which encodes nothing twice."""
     windows, encode, known = [], type(listener._encoder).encode_clips, vars(listener).setdefault("known", {})
 
     def encode_once(clips):

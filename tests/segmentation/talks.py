@@ -43,11 +43,17 @@ def write_talk(path, *items, channels=1):
 
 def said_in(cut, sentences):
     """The sentences in a cut, whose edges must lie between sentences."""
-    assert not [
-        each for each in sentences for edge in (cut.start, cut.end) if each.start + 0.03 < edge < each.end - 0.03
-    ]
+    for each in sentences:
+        assert not any(each.start + 0.03 < edge < each.end - 0.03 for edge in (cut.start, cut.end)), (
+            spans([cut]),
+            each,
+        )
     return [each for each in sentences if cut.start < (each.start + each.end) / 2 < cut.end]
 
 
 def text_of(cut):
     return cut.supervisions[0].text
+
+
+def spans(cuts):
+    return [(cut.id, cut.start, cut.duration, text_of(cut)) for cut in cuts]

@@ -15,7 +15,7 @@ from lhotse_ext.models.whisper.checkpoint import load_decoder
 from lhotse_ext.models.whisper.forced import ForcedDecoder
 from lhotse_ext.segmentation.listener import Listener
 from lhotse_ext.transcription import error_rates
-from tests.segmentation.talks import RATE, TINY, said_in, text_of, write_talk
+from tests.segmentation.talks import RATE, ROWS, TINY, said_in, text_of, write_talk
 
 DIALOGUE = ["sky-question", 0.4, "sky-answer", 0.5, "spider-question", 0.3, "bread-answer"]
 
@@ -45,8 +45,8 @@ def test_clips_hold_whole_sentences_and_no_music(heard, tmp_path):
 
 
 def test_fluent_speech_is_divided_between_sentences(heard, tmp_path):
-    names = [f"{name}-question" for name in ["sky", "spider", "ocean", "ice", "leaves", "thunder", "tides", "echo", "egg", "cactus"]] * 2
-    sentences = write_talk(tmp_path / "in/talk.wav", *(item for name in names[:14] for item in (name, 0.02)))
+    names = [f"{name}-question" for name in ROWS][:12]
+    sentences = write_talk(tmp_path / "in/talk.wav", *(item for name in names for item in (name, 0.02)))
     cuts = clips(tmp_path / "in", tmp_path, max_duration=10)
     assert sentences[-1].end > 30 and max(cut.duration for cut in cuts) <= 10
     assert [sentence for cut in cuts for sentence in said_in(cut, sentences)] == sentences
@@ -75,7 +75,7 @@ def test_only_what_is_said_as_written_is_kept(heard, tmp_path, right, wrong):
 def test_a_text_of_something_else_can_be_ignored(heard, tmp_path):
     write_talk(tmp_path / "in/talk.wav", *DIALOGUE)
     (tmp_path / "in/talk.txt").write_text("Show notes: the best of the week, and a word from our sponsor.")
-    with pytest.raises(DataError, match="No clip could be kept.*--column text="):
+    with pytest.raises(DataError, match=r"No clip could be kept.*--column text="):
         clips(tmp_path / "in", tmp_path)
     assert "sky" in text_of(clips(tmp_path / "in", tmp_path, options=CorpusOptions(columns={"text": None}))[0])
 

@@ -12,13 +12,9 @@ from lhotse import CutSet
 from lhotse_ext import segment
 from lhotse_ext.segmentation import worker
 from lhotse_ext.segmentation.outcomes import Outcome
-from tests.segmentation.talks import TINY, said_in, text_of, write_talk
+from tests.segmentation.talks import TINY, said_in, spans, text_of, write_talk
 from tests.spoken import run
 from tests.support import DEMO_CORPUS
-
-
-def spans(cuts):
-    return [(cut.id, cut.start, cut.duration, text_of(cut)) for cut in cuts]
 
 
 @pytest.fixture

@@ -59,7 +59,7 @@ class WhisperDecoder:
         for module in model.modules():
             if isinstance(module, torch.nn.Linear | torch.nn.Embedding):
                 module.to(device, self._dtype)
-        self._model = model.to(device)
+        self.model = model.to(device)
 
         # A transformers model says which tokens it must not write. Otherwise openai-whisper's choice holds.
         tokenizer = self.vocabulary.tokenizer
@@ -78,7 +78,7 @@ class WhisperDecoder:
     def listen(self, audio: np.ndarray) -> list[Decoded]:
         """Only the languages and the chance of no speech, for each window of ``(batch, frames, width)``."""
         with exact_inference(self._device):
-            return self._start(_Batch(self._model, upload(audio, self._device).to(self._dtype)))
+            return self._start(_Batch(self.model, upload(audio, self._device).to(self._dtype)))
 
     def decode(self, audio: np.ndarray, languages: Sequence[str | None], stop_loops: bool) -> list[Decoded]:
         """The likeliest tokens, one after the other, for each window of ``(batch, frames, width)``.
@@ -87,13 +87,13 @@ class WhisperDecoder:
         :param stop_loops: give a window up as soon as it repeats itself, and not only at the most tokens.
         """
         with exact_inference(self._device):
-            batch = _Batch(self._model, upload(audio, self._device).to(self._dtype))
+            batch = _Batch(self.model, upload(audio, self._device).to(self._dtype))
             results = self._start(batch)
             for result, language in zip(results, languages, strict=True):
                 result.language = language or result.language
             running, forbidden = results, self._forbidden_first
             tokens = [self.vocabulary.prompt(result.language)[1:] for result in results]
-            while running and batch.length + len(tokens[0]) < len(self._model.positional_embedding):
+            while running and batch.length + len(tokens[0]) < len(self.model.positional_embedding):
                 logits = batch.step(tokens)[:, : len(forbidden)] + forbidden
                 chances, best = (download(each) for each in logits.log_softmax(1).max(1))
                 for result, token, chance in zip(running, best(), self._checked(chances()), strict=True):
