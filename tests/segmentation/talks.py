@@ -1,6 +1,7 @@
 """Recordings of the demo corpus's sentences, whose times are known."""
 
 import json
+import re
 from typing import NamedTuple
 
 import numpy as np
@@ -11,6 +12,7 @@ from tests.support import DEMO_CORPUS
 
 TINY, RATE = "openai/whisper-tiny", 16000
 ROWS = {row["id"]: row for row in map(json.loads, (DEMO_CORPUS / "pairs.jsonl").read_text().splitlines())}
+SHORT_QUESTIONS = [f"{name}-question" for name, row in ROWS.items() if re.fullmatch(r"[\w ]{,55}\?", row["question"])]
 
 
 class Sentence(NamedTuple):

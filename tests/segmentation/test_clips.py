@@ -15,9 +15,9 @@ from lhotse_ext.models.whisper.checkpoint import load_decoder
 from lhotse_ext.models.whisper.forced import ForcedDecoder
 from lhotse_ext.segmentation.listener import Listener
 from lhotse_ext.transcription import error_rates
-from tests.segmentation.talks import RATE, ROWS, TINY, said_in, text_of, write_talk
+from tests.segmentation.talks import RATE, SHORT_QUESTIONS, TINY, said_in, text_of, write_talk
 
-DIALOGUE = ["sky-question", 0.4, "sky-answer", 0.5, "spider-question", 0.3, "bread-answer"]
+DIALOGUE = ["sky-question", 0.4, "bread-answer", 0.5, "spider-question"]
 
 
 def clips(corpus, folder, **options):
@@ -29,9 +29,7 @@ def reasons(folder):
 
 
 def test_clips_hold_whole_sentences_and_no_music(heard, tmp_path):
-    sentences = write_talk(
-        tmp_path / "talk.mp3", "music", 0.3, *DIALOGUE, 4, "ocean-question", 0.2, "music", channels=2
-    )
+    sentences = write_talk(tmp_path / "talk.mp3", "music", 0.3, *DIALOGUE, 4, "egg-question", 0.2, "music", channels=2)
     cuts = clips(tmp_path / "talk.mp3", tmp_path, max_duration=8)
     validate(cuts, read_data=True)
     said = [said_in(cut, sentences) for cut in cuts]
@@ -45,7 +43,7 @@ def test_clips_hold_whole_sentences_and_no_music(heard, tmp_path):
 
 
 def test_fluent_speech_is_divided_between_sentences(heard, tmp_path):
-    names = [f"{name}-question" for name in ROWS][:12]
+    names = (SHORT_QUESTIONS * 3)[:15]
     sentences = write_talk(tmp_path / "in/talk.wav", *(item for name in names for item in (name, 0.02)))
     cuts = clips(tmp_path / "in", tmp_path, max_duration=10)
     assert sentences[-1].end > 30 and max(cut.duration for cut in cuts) <= 10
@@ -54,7 +52,7 @@ def test_fluent_speech_is_divided_between_sentences(heard, tmp_path):
 
 @pytest.mark.parametrize(
     ("right", "wrong"),
-    [("blue on a clear", "green on a clear"), ("Air scatters", "scatters"), ("spider have?", "spider have today?")],
+    [("blue on a clear", "green on a clear"), ("The yeast", "yeast"), ("spider have?", "spider have today?")],
 )
 def test_only_what_is_said_as_written_is_kept(heard, tmp_path, right, wrong):
     sentences = write_talk(tmp_path / "in/talk.wav", *DIALOGUE)

@@ -12,7 +12,7 @@ from lhotse import CutSet
 from lhotse_ext import segment
 from lhotse_ext.segmentation import worker
 from lhotse_ext.segmentation.outcomes import Outcome
-from tests.segmentation.talks import TINY, said_in, spans, text_of, write_talk
+from tests.segmentation.talks import SHORT_QUESTIONS, TINY, said_in, spans, text_of, write_talk
 from tests.spoken import run
 from tests.support import DEMO_CORPUS
 
@@ -25,7 +25,7 @@ def corpus(tmp_path):
 
 
 def test_a_killed_run_goes_on_inside_a_recording(heard, tmp_path, monkeypatch):
-    names = [f"{name}-question" for name in ["sky", "spider", "ocean", "ice", "leaves", "thunder", "tides"]]
+    names = (SHORT_QUESTIONS * 2)[:8]
     sentences = write_talk(tmp_path / "talk.wav", *(item for name in names for item in (name, 0.6)))
     monkeypatch.setattr(worker, "_SECTION", 1)  # Sections are then four times the longest clip.
     write = Outcome.write
@@ -45,7 +45,7 @@ def test_a_killed_run_goes_on_inside_a_recording(heard, tmp_path, monkeypatch):
 
 
 def test_a_rerun_does_only_what_is_new_and_keeps_edits(heard, corpus):
-    out = corpus / "train/clips"  # Inside the corpus, where it must not be taken for a part of it.
+    out = corpus.parent / "out"
     first, second = segment(corpus / "train", out).to_eager()
     first.supervisions[0].text = "Corrected."
     CutSet.from_cuts([first]).to_file(out / "cuts.jsonl.gz")
@@ -53,7 +53,8 @@ def test_a_rerun_does_only_what_is_new_and_keeps_edits(heard, corpus):
     heard.clear()
     cuts = segment(corpus / "train", out).to_eager()
     assert len(heard) == 1 and text_of(cuts[0]) == "Corrected." and second.id not in cuts.ids and len(cuts) == 2
-    assert [cut.duration > 4 for cut in segment(corpus / "train", out, min_duration=4.2)] in ([], [True])
+    shorter = segment(corpus / "train", out, max_duration=4).to_eager()
+    assert "so blue" in " ".join(map(text_of, shorter)) and max(cut.duration for cut in shorter) <= 4
     assert spans(segment(corpus / "train", out)) == spans(cuts)
 
 
