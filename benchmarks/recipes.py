@@ -21,7 +21,7 @@ from benchmarks.tables import machine, print_table
 
 RECIPES = Path(__file__).parents[1] / "recipes"
 NAMES = ["zero", "one", "two", "three", "four", "five", "six", "seven", "eight", "nine"]
-WHISPER, JUDGE = "openai/whisper-tiny", "openai/whisper-base"
+WHISPER = "openai/whisper-tiny"
 MOST_SPEAKERS, MOST_TAKES = 4, 8
 TRAINING = ["tune=lora", "precision=bfloat16", "learning_rate=0.001", "warmup_steps=20"]
 
@@ -99,15 +99,15 @@ def speech_to_speech(clips: list[Clip], work: Path) -> str:
     )
     table, shared = write_table(work / "pairs.jsonl", rows), [f"whisper={WHISPER}", "field=mimi"]
     run("speech_to_speech/prepare", work, f"corpus={table}", "aligner=null", *shared)
-    training = ["epochs=4", "max_tokens=640", "pack=true", "checkpoint_every=25"]
+    training = ["epochs=3", "max_tokens=420", "pack=true", "checkpoint_every=25"]
     run("speech_to_speech/finetune", work, *shared, *TRAINING, f"model={first_stage}", *training)
     generating = ["part=test", "temperature=0", "max_duration=1.5", "batch_size=40"]
     run("speech_to_speech/generate", work, f"input={table}", *generating)
 
     taught = write_table(work / "taught.jsonl", ({"audio": spoken["train", n], "text": NAMES[n]} for n in range(10)))
-    generated, recorded = (lhotse_ext.score(each, JUDGE, language="en").wer for each in (work / "answers", taught))
+    generated, recorded = (lhotse_ext.score(each, WHISPER, language="en").wer for each in (work / "answers", taught))
     heard = (
-        f"{JUDGE} hears {generated:.1%} word errors in their speech, and {recorded:.1%} in the ten taught recordings"
+        f"{WHISPER} hears {generated:.1%} word errors in their speech, and {recorded:.1%} in the ten taught recordings"
     )
     return f"{share_right(read_table(work / 'answers/metadata.jsonl'))}; {heard}"
 
