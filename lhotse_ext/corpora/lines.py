@@ -23,7 +23,7 @@ _USUAL_ENCODINGS = (*_CODE_PAGES, "gb18030", "big5", "cp932", "cp949")
 _TIMED_LABEL = re.compile(r"(0|\d{5,}|\d+\.\d+) +(\d{5,}|\d+\.\d+) +\S")
 _DOCUMENTS = (".doc", ".docx", ".odt", ".xlsx", ".xls", ".ods", ".numbers", ".pages")
 _NO_TRANSCRIPTS = re.compile(
-    r"(speakers?|chapters|books|citation|.*sums?|makefile|state|dataset_dict)(\..*)?|segments|(utt|spk|reco)2\w+|"
+    r"(speakers?|chapters|books|citation|.*sums?|makefile|state|dataset_dict)(\..*)?|segments|place|(utt|spk|reco)2\w+|"
     r".*\.(md|py|sh|ipynb|ya?ml|toml|ini|cfg|log|md5|sha\d*|m3u8?|cue|url|svg|bib|cff|tar|pdf|rttm|uem|scp|info\.json)"
 )
 _TRANSCRIPT_KEY = re.compile(rb'"(segments|results|words|\w*(text|transcri|sentence|utterance)\w*)"\s*:', re.IGNORECASE)
