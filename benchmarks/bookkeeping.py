@@ -37,6 +37,7 @@ FIELDS = {
     | {"frame_shift": 2048 / 24000, "codebook_size": 4096},
 }
 CODES = {"snac": FIELDS["snac"]}
+Cost = tuple[float, int]  # CPU seconds, and bytes of memory.
 
 
 def make_row(number: int, audio: Path, words: list[str], seeded: random.Random) -> dict:
@@ -109,7 +110,7 @@ def peak_bytes() -> int:
     return 1024 * int(re.search(r"VmHWM:\s+(\d+)", Path("/proc/self/status").read_text())[1])
 
 
-def timed(work: Callable[[], object]) -> tuple[float, int]:
+def timed(work: Callable[[], object]) -> Cost:
     """The CPU seconds that ``work`` takes, and the bytes by which it raises the peak of memory."""
     Path("/proc/self/clear_refs").write_text("5")  # Forget the peak of the imports.
     before, began = peak_bytes(), time.process_time()
@@ -117,21 +118,20 @@ def timed(work: Callable[[], object]) -> tuple[float, int]:
     return time.process_time() - began, peak_bytes() - before
 
 
-def timed_extract(manifest: Path, folder: Path, rank: int, world_size: int, fields: dict = FIELDS) -> tuple[float, int]:
+def timed_extract(manifest: Path, folder: Path, rank: int, world_size: int, fields: dict = FIELDS) -> Cost:
     extractors = {name: StandIn(provenance) for name, provenance in fields.items()}
     cuts = CutSet.from_jsonl_lazy(manifest)
     return timed(partial(extract, cuts, extractors, folder, rank=rank, world_size=world_size, progress=False))
 
 
-def measure(count: int, timed_work: Callable[..., tuple[float, int]], *arguments: object) -> str:
+def measure(timed_work: Callable[..., Cost], *arguments: object) -> Cost:
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as fresh:
         seconds, added = fresh.submit(timed_work, *arguments).result()
-    cell = f"{seconds:.1f} s; {added / count:,.0f} B"
-    print(f"{count:,} cuts: {cell}", file=sys.stderr)  # The table is long in coming.
-    return cell
+    print(f"{seconds:.1f} s; {added / 1e6:.1f} MB", file=sys.stderr)  # The table is long in coming.
+    return seconds, added
 
 
-def without_copying(scratch: Path, count: int) -> dict[str, str]:
+def without_copying(scratch: Path, count: int) -> dict[str, Cost]:
     works = {
         f"One of {RANKS} ranks, with nothing to do": (RANKS // 2, RANKS),
         "`extract` when only the manifest is missing": (0, 1),
@@ -140,34 +140,45 @@ def without_copying(scratch: Path, count: int) -> dict[str, str]:
         "The second, which checks the other's files and joins": (1, 2),
     }
     manifest, folder = make_job(scratch, count)
-    return {work: measure(count, timed_extract, manifest, folder, *rank) for work, rank in works.items()}
+    return {work: measure(timed_extract, manifest, folder, *rank) for work, rank in works.items()}
 
 
-def copying(scratch: Path, count: int) -> dict[str, str]:
+def copying(scratch: Path, count: int) -> dict[str, Cost]:
     manifest, folder = make_job(scratch, count, with_arrays=True)
     timed_extract(manifest, folder, 0, 1, CODES)
     split(folder, scratch / "parts", dev="5%", progress=False)
     merging = partial(merge, scratch / "parts", scratch / "merged", progress=False)
     taking_over = folder / "cuts.jsonl.gz", scratch / "new", 0, 1, CODES
     return {
-        "`merge` of a train and a dev part": measure(count, timed, merging),
-        "`extract` into a new folder, which takes over every array": measure(count, timed_extract, *taking_over),
+        "`merge` of a train and a dev part": measure(timed, merging),
+        "`extract` into a new folder, which takes over every array": measure(timed_extract, *taking_over),
     }
+
+
+def row_of(work: str, costs: dict[int, dict[str, Cost]]) -> list[str]:
+    """The last cell leaves out the memory that any size needs."""
+    cells = [f"{each[work][0]:.1f} s; {each[work][1] / count:,.0f} B" for count, each in costs.items()]
+    least, most = min(costs), max(costs)
+    growth = costs[most][work][1] - costs[least][work][1]
+    return [work, *cells, f"{growth / (most - least):,.0f} B" if most > least else ""]
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--cuts", type=int, nargs="*", default=[200_000, 2_000_000], help="the corpus sizes")
-    parser.add_argument("--copied", type=int, nargs="*", default=[100_000], help="those for the work that copies")
+    parser.add_argument(
+        "--copied", type=int, nargs="*", default=[20_000, 200_000], help="those for the work that copies"
+    )
     options = parser.parse_args()
     print(machine())
     for works, counts in ((without_copying, options.cuts), (copying, options.copied)):
-        columns = {}
-        for count in counts:
+        costs = {}
+        for count in sorted(counts):
             with tempfile.TemporaryDirectory() as name:
-                columns[f"{count:,} cuts"] = works(Path(name).resolve(), count)
-        rows = ([work, *(column[work] for column in columns.values())] for work in next(iter(columns.values()), ()))
-        print_table(["Work; added memory a cut", *columns], rows)
+                costs[count] = works(Path(name).resolve(), count)
+        if costs:
+            heads = ["Work; added memory a cut", *(f"{count:,} cuts" for count in costs), "Each further cut"]
+            print_table(heads, (row_of(work, costs) for work in costs[counts[0]]))
 
 
 if __name__ == "__main__":

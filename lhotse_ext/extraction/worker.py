@@ -26,7 +26,7 @@ from lhotse_ext.extractors import ModelExtractor
 from lhotse_ext.extractors.stock import StockExtractor
 from lhotse_ext.files import replacing
 from lhotse_ext.models.devices import is_out_of_memory, usable_cores
-from lhotse_ext.store.keys import RECORD, SampleDigest, Stamp, needs_rendering, pack_keys, record_digests, rendered_path
+from lhotse_ext.store.keys import RECORD, SampleDigest, Stamp, needs_rendering, record_digests, rendered_path
 from lhotse_ext.store.shards import ShardWriter, StoredSamples
 
 _COMMIT_SECONDS = 50  # With the batch in hand, a kill then loses about a minute.
@@ -281,14 +281,14 @@ class _Output:
 
     def __init__(self, job: Job, fields: Iterable[str]) -> None:
         self._folder = job.folder
-        self._digests: deque[tuple[str, str]] = deque()
+        self._digests = bytearray()
         self._writers = {field: ShardWriter(job.shard_folder(field)) for field in fields}
         self._thread = ThreadPoolExecutor(1, "lhotse-ext-writer")
         self._writing: Future[None] | None = None
         self._committed_at = time.monotonic()
 
     def note_digest(self, key: str, digest: str) -> None:
-        self._digests.append((key, digest))
+        self._digests += bytes.fromhex(key + digest)
         if time.monotonic() - self._committed_at >= _COMMIT_SECONDS:  # All clips may be recognised, for hours.
             self.write([])
 
@@ -315,11 +315,12 @@ class _Output:
             self._commit()
 
     def _commit(self) -> None:
-        pairs = [self._digests.popleft() for _ in range(len(self._digests))]
+        records = self._digests[:]
+        del self._digests[: len(records)]  # The calling thread may be adding more.
         with ExitStack() as afterwards:  # No shard stays open, whatever fails.
             for writer in self._writers.values():
                 afterwards.callback(writer.commit)
-            record_digests(self._folder, pack_keys(key + digest for key, digest in pairs).view(RECORD))
+            record_digests(self._folder, np.frombuffer(records, RECORD))
         self._committed_at = time.monotonic()
 
 
