@@ -14,6 +14,7 @@ from lhotse_ext.extraction.launchers import Runner
 from lhotse_ext.extraction.progress import Progress, Summary
 from lhotse_ext.extraction.worker import Item, WorkerOutcome
 from lhotse_ext.store.folder import shard_folder
+from lhotse_ext.store.freshness import forget_digests
 from lhotse_ext.store.keys import (
     KEY,
     STAMP,
@@ -64,6 +65,7 @@ class Share:
         if to_do.any():
             with closing(Progress(float(durations[to_do].sum()), show_progress)) as progress:
                 outcome = runner.run(self._job, self._items(to_do), progress)
+            forget_digests()  # Those of the datasets whose arrays were taken over.
             summary.elapsed = time.monotonic() - began
         self.failures = outcome.failures
 

@@ -18,6 +18,7 @@ from lhotse_ext.audio.cut_audio import read_cut
 from lhotse_ext.errors import ConfigError, DataError, Rejection
 from lhotse_ext.store.folder import manifest_path
 from lhotse_ext.store.keys import (
+    KEY,
     RECORD,
     SampleDigest,
     Stamp,
@@ -31,7 +32,7 @@ from lhotse_ext.store.manifests import Row, manifest_rows
 from lhotse_ext.store.parts import split_of
 
 _LOADING = threading.Lock()
-_RECORDS: dict[Path, tuple[int, np.ndarray, np.ndarray]] = {}  # By folder: a version, the sorted keys, their digests.
+_RECORDS: dict[Path, tuple[int, np.ndarray]] = {}  # By folder, a version and what :func:`_records` gives.
 _VERDICT_BYTES, _VERDICT_PLACES = 8, 1 << 24
 
 
@@ -158,12 +159,13 @@ def samples_differ(cut: Cut, digests: set[str]) -> bool:
 def digests_of(folder: Path, key: str) -> set[str]:
     """The digests that the extraction in ``folder`` has recorded of the samples behind ``key``."""
     try:
-        packed = np.bytes_(bytes.fromhex(key))
+        packed = bytes.fromhex(key)
         with _LOADING:
-            keys, digests = _records(folder)
+            records = _records(folder)
     except (OSError, ValueError):  # There are none, or the array came with its corpus and its key is not one of ours.
         return set()
-    found = digests[np.searchsorted(keys, packed, "left") : np.searchsorted(keys, packed, "right")]
+    first, last = np.searchsorted(records, np.array([packed, packed + b"\xff" * KEY.itemsize], records.dtype))
+    found = records[first:last].view(RECORD)["digest"] if len(packed) == KEY.itemsize else np.empty(0)
     return set(map(unpack_key, found.tolist())) - {key}  # A key is its own digest where the true one is not known.
 
 
@@ -227,11 +229,19 @@ def _folder_of(shard: str) -> Path:
     return Path(shard).parent.parent.parent
 
 
-def _records(folder: Path) -> tuple[np.ndarray, np.ndarray]:
-    """All the keys of a folder in order, and their digests. A manifest may mix the cuts of any number of folders."""
+def forget_digests() -> None:
+    """Free the memory in which :func:`digests_of` keeps the records of each folder."""
+    with _LOADING:
+        _RECORDS.clear()
+
+
+def _records(folder: Path) -> np.ndarray:
+    """All the records of a folder as sorted strings. A manifest may mix the cuts of any number of folders."""
     version = digests_folder(folder).stat().st_mtime_ns
     if folder not in _RECORDS or _RECORDS[folder][0] != version:
-        records = np.concatenate([np.empty(0, RECORD), *all_records(folder)])
-        order = np.argsort(records["key"])
-        _RECORDS[folder] = version, records["key"][order], records["digest"][order]
-    return _RECORDS[folder][1:]
+        content = bytearray()
+        for records in all_records(folder):
+            content += records.tobytes()
+        (strings := np.frombuffer(content, f"S{RECORD.itemsize}")).sort()
+        _RECORDS[folder] = version, strings
+    return _RECORDS[folder][1]
