@@ -24,6 +24,7 @@ _AMPLE_PAUSE = 50
 _MOST_PADDING = 50  # To reach the least duration.
 _TURN_ROUNDING, _TURN_REACH = 3, 50
 _FEW_WORDS = 3
+_SLIPPED = 25  # A short word that ends so soon after the one before it may have been squeezed in there.
 _SENTENCE_END = re.compile(r"(?<!\b(?:Mr|Ms|Dr|St))(?<!\bMrs)[.?!\u2026\u3002\uff01\uff1f\u061f\u06d4\u0964]\W*$")
 _CLAUSE_END = re.compile(r"[,;:\u2013\u2014\u3001\uff0c\uff1b\uff1a\u060c]\W*$")
 _NOBODY = -1
@@ -61,7 +62,7 @@ class Planner:
         self._lost = np.cumsum([0, *section.losses.astype(bool)])
         self._spoken = np.cumsum([0, *(section.speech & ~section.quiet)])
         self._starts = [word.start for word in words]
-        self._edges = [pause for pause in section.pauses if pause.is_edge and not self._is_inside_a_word(pause)]
+        self._edges = [pause for pause in section.pauses if pause.is_edge and not self._is_in_doubt(pause)]
 
     def clips(self) -> list[Clip]:
         """The clips in order. They do not overlap."""
@@ -142,9 +143,13 @@ class Planner:
             return cost + _AFTER_A_CLAUSE
         return cost + (_INSIDE_A_CLAUSE if pause.is_gap else _WITHOUT_A_MARK)
 
-    def _is_inside_a_word(self, pause: Pause) -> bool:
-        """Whether a word has letters on both sides of the pause, so that it is not known where its sound lies."""
+    def _is_in_doubt(self, pause: Pause) -> bool:
+        """Whether it is not known on which side of the pause the word before it is said."""
         following = bisect_left(self._starts, pause.low)
+        if 1 < following < len(self._words) and self._words[following - 1].leans_forward:
+            earlier, word = self._words[following - 2 : following]
+            if word.end - earlier.end < _SLIPPED or _CLAUSE_END.search(earlier.text):
+                return True
         return following > 0 and self._words[following - 1].end > pause.end + _TURN_ROUNDING
 
     def _is_unsure(self, words: Sequence[Word]) -> bool:

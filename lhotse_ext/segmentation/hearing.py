@@ -24,7 +24,7 @@ _BEFORE_WORD, _AFTER_WORD = 30, 50  # A word's sound reaches this far from its l
 _SLOWEST_LETTER, _SLOWEST_DIGIT, _FASTEST_LETTER = 40, 80, 2.4
 _SHORTEST_WORD, _WORTH_A_RETRY = 15, 100
 _SURELY_SPEECH = 200  # The detector takes a note of music for speech, but not this much of it.
-_SLIP, _SHORT_WORD = 150, 3  # A word of so few letters may be placed so far from where it is said.
+_SLIP = 150  # A short word may be placed so far from where it is said.
 _CLOSURE = 12  # The silence inside a word is shorter.
 
 
@@ -91,6 +91,9 @@ class Hearing:
         """Keep a window's words, and give the windows that must be heard because of it."""
         section, loss = self._section, self._fault_of(window, heard)
         words = [] if loss else heard.words(window.start, section.quiet[window.start : window.end])
+        for word, after in pairwise(words):
+            if word.leans_forward and section.quiet[word.start : word.end].all():
+                word.start, word.end = after.start - 1, after.start
         end = window.end - _UNTRUSTED if window.is_open else window.end
         doubts = [(window.start, window.end, loss)] if loss else list(self._doubts(words, window.start, end))
         if sum(last - first for first, last, _ in doubts) >= _WORTH_A_RETRY:
@@ -156,6 +159,8 @@ class Hearing:
         """The pauses that surely lie between two words. Of several short ones, any may be inside a word."""
         pauses = self._section.pauses_in(word.end, following.start)
         pauses = [pause for pause in pauses if word.start < pause.start and pause.end < following.end]
+        if spoken(following.text).isalpha():  # Sound long before its first letter is the end of the word before.
+            pauses = [pause for pause in pauses if pause.is_gap or following.start - pause.end < _CLOSURE]
         if longer := [pause for pause in pauses if pause.length >= _CLOSURE]:
             return [max(longer, key=lambda pause: pause.length)]
         return pauses if len(pauses) == 1 else []
@@ -170,5 +175,5 @@ def _with_neighbours(start: int, end: int, loss: Loss, words: list[Word]) -> tup
     """Widen a doubt to the words on both sides, if one of them may belong there, or if a word there may be theirs."""
     before = [word for word in words if start - _SLIP < word.end <= start][-1:]
     after = [word for word in words if end <= word.start < end + _SLIP][:1]
-    taken = [word for word in before + after if loss is Loss.INVENTED or len(spoken(word.text)) <= _SHORT_WORD]
+    taken = [word for word in before + after if loss is Loss.INVENTED or word.is_short]
     return min([start, *(word.start for word in taken)]), max([end, *(word.end for word in taken)]), loss

@@ -24,6 +24,7 @@ if TYPE_CHECKING:
 _STEPS_PER_FRAME = 2
 #: A window has a language of its own only if it has so many seconds, and Whisper is so sure.
 _TELLING_SECONDS, _SURE_LANGUAGE = 4, 0.9
+_SHORT_WORD = 3
 _WORDS_AFTER = 4  # A word also changes the probabilities of those that follow it.
 #: Digits that are read out one by one, as in a telephone number. Whisper writes them without spaces.
 _DIGIT_BY_DIGIT = re.compile(r"\d(?:[-,.]\d){2,}(?!\d)|\d{5,}(?<!000)(?!\d)")
@@ -46,6 +47,16 @@ class Word:
     log_probabilities: list[float]
     window: Transcript
     place: range | None = None
+
+    @property
+    def is_short(self) -> bool:
+        """Whether it has too few letters for its times to be sure."""
+        return len(spoken(self.text)) <= _SHORT_WORD
+
+    @property
+    def leans_forward(self) -> bool:
+        """Whether it is a word such as "the" with no mark after it. Whisper may look for that in the pause before."""
+        return self.is_short and self.text.endswith(" ") and self.text.strip().isalpha()
 
 
 class Listener(Transcriber):

@@ -1,4 +1,4 @@
-"""Recordings of the demo corpus's sentences, whose times are known."""
+"""Recordings of the demo corpus's sentences, whose times are known. Each one's topic stands for its speaker."""
 
 import json
 import re
@@ -34,8 +34,7 @@ def write_talk(path, *items, channels=1):
             loud = np.flatnonzero(abs(samples) > 0.02)
             start, (name, _, side) = sum(map(len, pieces)) / RATE, item.rpartition("-")
             pieces.append(samples[loud[0] : loud[-1]])
-            row = ROWS[name]
-            sentences.append(Sentence(row[side], row[f"{side}_speaker"], start, start + len(pieces[-1]) / RATE))
+            sentences.append(Sentence(ROWS[name][side], name, start, start + len(pieces[-1]) / RATE))
         else:
             pieces.append(np.zeros(round(item * RATE)))
     path.parent.mkdir(parents=True, exist_ok=True)

@@ -7,9 +7,10 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
-from lhotse import CutSet
+from lhotse import CutSet, Fbank
 
-from lhotse_ext import segment
+from lhotse_ext import extract, segment
+from lhotse_ext.corpora import read_corpus
 from lhotse_ext.segmentation import worker
 from lhotse_ext.segmentation.outcomes import Outcome
 from tests.segmentation.talks import SHORT_QUESTIONS, TINY, said_in, spans, text_of, write_talk
@@ -67,7 +68,7 @@ def test_ranks_and_executors_give_the_same_parts(heard, corpus, tmp_path):
     assert list(map(spans, by_ranks.values())) == list(map(spans, on_executor.values()))
 
 
-def test_bad_recordings_cost_only_themselves_and_the_rest_can_be_used(heard, corpus, tmp_path, snac_checkpoint):
+def test_bad_recordings_cost_only_themselves_and_the_rest_can_be_used(heard, corpus, tmp_path):
     (corpus / "train/cut off.wav").write_bytes((corpus / "train/a.wav").read_bytes()[:9000])
     shutil.copy(corpus / "dev/b.flac", corpus / "train/turns.flac")
     (corpus / "train/turns.rttm").write_text("0.0,2.5,ann\n")
@@ -75,8 +76,8 @@ def test_bad_recordings_cost_only_themselves_and_the_rest_can_be_used(heard, cor
     assert "Kept 0.00 of 0.00 hours" in printed and "s  silence, music or noise" in printed
     rejected = [json.loads(line) for line in (tmp_path / "out/rejected.jsonl").read_text().splitlines()]
     assert [(each["id"], each["part"]) for each in rejected] == [("cut off", "train"), ("turns", "train")]
-    run("extract", tmp_path / "out", tmp_path / "data", "--snac", snac_checkpoint())
-    assert len(CutSet.from_file(tmp_path / "data/cuts_train.jsonl.gz").to_eager()) == 2
+    parts = extract(read_corpus(tmp_path / "out").parts, {"fbank": Fbank()}, tmp_path / "data")
+    assert [len(cuts.to_eager()) for cuts in parts.values()] == [2, 1]
 
 
 def test_wrong_calls_are_refused(heard, corpus, tmp_path):
