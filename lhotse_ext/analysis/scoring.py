@@ -25,6 +25,7 @@ from lhotse_ext.errors import ConfigError, DataError, Rejection, describe_reject
 from lhotse_ext.faults.transcripts import optional_transcript, transcribed
 from lhotse_ext.files import user_path
 from lhotse_ext.store.manifests import checked_cuts
+from lhotse_ext.store.parts import split_of
 from lhotse_ext.text.languages import known_language
 from lhotse_ext.transcription import DEFAULT_MODEL, ErrorCounts, Transcriber, Transcript
 from lhotse_ext.transcription.errors import count_errors
@@ -119,7 +120,7 @@ class Score:
     def reject(self, rejection: Rejection) -> None:
         """Count a clip as unreadable."""
         self.unreadable.append(rejection)
-        if part := self.parts.get(rejection.part or ""):
+        if part := self.parts.get(rejection.part or "") or self.parts.get(""):
             part.unreadable += 1
 
 
@@ -155,6 +156,10 @@ def score(
     with allow_commands(commands_allowed() or bool(options and options.run_commands)):
         chosen = _chosen(_as_corpus(corpus, options), parts)
         result = Score({name: PartScore() for name in chosen.parts})
+        if "" not in (splits := {*chosen.parts, *map(split_of, chosen.parts)}):  # A part may have lost all its rows.
+            result.parts |= {
+                each.part: PartScore() for each in chosen.rejected if each.part and each.part not in splits
+            }
         for rejection in chosen.rejected:
             result.reject(rejection)
         count, languages = _survey(chosen, language)
@@ -203,7 +208,8 @@ def _chosen(corpus: Corpus, names: Sequence[str]) -> Corpus:
         raise ConfigError(f"The corpus has no part {unknown[0]!r}. {known}.")
     if not names:
         return corpus
-    rejected = [each for each in corpus.rejected if each.part in names or each.part not in corpus.parts]
+    places = {None, *names, *map(split_of, names)}  # A row's part may be unknown, and a pair has only a split.
+    rejected = [each for each in corpus.rejected if each.part in places or "" in places]
     return Corpus({name: corpus.parts[name] for name in names}, rejected)
 
 

@@ -46,8 +46,11 @@ def test_the_command(corpus, tmp_path):
     assert "3 of 4 clips scored, 1 unreadable" in outcome.stdout and "broken" in outcome.stderr
     assert "\x1b" not in outcome.output
 
+    with (corpus / "metadata.csv").open("a") as table:
+        table.write("\ngone.ogg|Lost|dev\naway.ogg|Lost|dev")
     again = run(corpus, "--part", "train", "--json", tmp_path / "score.json")
     assert again.exit_code == 0 and list(json.loads((tmp_path / "score.json").read_text())["parts"]) == ["train"]
+    assert "dev: 0 of 2 clips scored, 2 unreadable" in run(corpus).stdout
 
 
 def test_audio_that_is_lost_after_preparing_is_counted_and_mostly_lost_audio_fails(corpus, tmp_path):
