@@ -133,8 +133,8 @@ class GenerationConfig:
 
     def sampling(self) -> dict[str, Any]:
         """These settings as arguments for transformers' ``generate``."""
-        if not self.temperature:
-            return {"do_sample": False}
+        if not self.temperature:  # Some pretrained models bring a penalty, which would pass over the likeliest id.
+            return {"do_sample": False, "repetition_penalty": 1.0}
         return {"do_sample": True, "temperature": self.temperature, "top_p": self.top_p}
 
 

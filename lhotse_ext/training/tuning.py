@@ -61,7 +61,11 @@ def _add_lora(model: Any, rank: int) -> Any:
         for name, layer in model.named_modules()
         if isinstance(layer, torch.nn.Linear | Conv1D) and layer is not head and layer.weight.requires_grad
     ]
-    return peft.get_peft_model(model, peft.LoraConfig(r=rank, lora_alpha=2 * rank, target_modules=layers))
+    try:
+        return peft.get_peft_model(model, peft.LoraConfig(r=rank, lora_alpha=2 * rank, target_modules=layers))
+    except ValueError as error:  # As for Mamba.
+        cause = str(error).partition(". ")[0]
+        raise ConfigError(f"LoRA cannot be added to this model ({cause}). Choose another value of tune.") from error
 
 
 class _NewRows(torch.nn.Module):

@@ -73,6 +73,8 @@ def test_speech_chat_in_two_stages(run_script, chat, tmp_path):
     assert "clip1: blue" in run_script("speech_chat/generate", input="audio/clip1.wav", instruction="What?", **asking)
 
     write_whisper(tmp_path / "another", seed=1)
+    resuming = chat | {"model": "tiny", "whisper": "another", "store_embeddings": False}
+    assert "is of another model" in run_script("speech_chat/finetune", status=2, **resuming)
     asking |= {"input": "chat.jsonl", "part": "dev"}
     for wrong, message in [
         ({"whisper": "null"}, "Set whisper"),

@@ -12,7 +12,7 @@ import torch
 from lhotse import CutSet
 from transformers import AutoModelForCausalLM, PreTrainedTokenizerFast
 
-from lhotse_ext import ConfigError, OrpheusDataset
+from lhotse_ext import ConfigError, DataError, OrpheusDataset
 from lhotse_ext.training import FinetuningConfig, extend_vocabulary, finetune, memory, tuning
 from tests.spoken import coded, tiny_llama, tokenizer
 from tests.trainers import forking
@@ -52,10 +52,11 @@ def folder(tmp_path):
 def run(folder, name, model=None, **settings):
     """Fine-tune a tiny model, and give the saved weights."""
     config = FinetuningConfig(
-        **{"max_tokens": 40, "epochs": 2, "tune": "lora", "lora_rank": 2, "learning_rate": 0.01} | settings,
+        **{"max_tokens": 40, "epochs": 2, "tune": "lora", "lora_rank": 2, "learning_rate": 0.01}
+        | {"checkpoint_every": 2}
+        | settings,
         data_dir=folder / "none",
         output_dir=folder / name,
-        checkpoint_every=2,
     )
     model, text = model or tiny_llama(TEXT_SIZE), PreTrainedTokenizerFast(tokenizer_object=tokenizer())
     dataset, cuts = OrpheusDataset(text, field="own", packed=config.pack), CutSet.from_file(folder / "cuts.jsonl")
@@ -101,6 +102,18 @@ def test_a_checkpoint_holds_no_frozen_weights_and_resumes_only_its_own_model(fol
     for settings in ({"tune": "whole"}, {"tune": "frozen"}, {"lora_rank": 3}, {"model": other}):
         with pytest.raises(ConfigError, match="is of another model"):
             run(folder, "run", pack=True, **settings)
+
+
+def test_a_resumed_run_takes_the_present_settings(folder):
+    before = run(folder, "run", max_steps=2, warmup_steps=1)
+    assert run(folder, "run", max_steps=4, warmup_steps=1, learning_rate=0, checkpoint_every=1) == before
+    assert (folder / "run/checkpoint-3").exists()
+
+
+def test_a_loss_that_is_not_finite_stops_the_run_and_saves_nothing(folder):
+    with pytest.raises(DataError, match="not finite at step 2"):
+        run(folder, "run", tune="whole", learning_rate=1e30)
+    assert not list((folder / "run").iterdir())
 
 
 def counted_llama():
