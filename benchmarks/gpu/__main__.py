@@ -1,4 +1,4 @@
-"""Check and time the encoders on a GPU, within eight minutes: ``python -m benchmarks.gpu``, or ``make gpu-check``.
+"""Check and time the models on a GPU, within eight minutes: ``python -m benchmarks.gpu``, or ``make gpu-check``.
 
 It needs no network and no weights. It prints two tables, and exits with status 1 if a check failed or was left out.
 """
@@ -10,7 +10,7 @@ from pathlib import Path
 
 import torch
 
-from benchmarks.gpu import checks, speeds
+from benchmarks.gpu import checks, speeds, transcribing
 from benchmarks.gpu.trial import RELEASED, Sizes, Trial
 from benchmarks.tables import SPEED_HEADS, machine, print_table
 from lhotse_ext import ConfigError
@@ -29,7 +29,7 @@ def run(device: torch.device, sizes: Sizes, seconds: float) -> list[str]:
         )
     with tempfile.TemporaryDirectory() as scratch, torch.no_grad():
         trial = Trial(device, sizes, Path(scratch), seconds)
-        print_table(["Check", "Result"], trial.rows(checks.steps(trial)))
+        print_table(["Check", "Result"], trial.rows(checks.steps(trial) | transcribing.steps(trial)))
         print_table(SPEED_HEADS, (row.cells() for row in trial.rows(speeds.steps(trial))))
     return trial.problems
 

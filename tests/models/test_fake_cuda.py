@@ -12,7 +12,8 @@ from lhotse_ext.models import mimi
 from lhotse_ext.models.snac import batched as snac_batched
 from lhotse_ext.models.snac.codec import SnacCodec
 from lhotse_ext.models.whisper import batched, decoder, windows
-from lhotse_ext.models.whisper.checkpoint import load_encoder
+from lhotse_ext.models.whisper.checkpoint import load_decoder, load_encoder
+from lhotse_ext.models.whisper.forced import ForcedDecoder
 from tests.support import speech
 
 GPU, CPU = torch.device("cuda", 0), torch.device("cpu")
@@ -71,13 +72,24 @@ def test_the_transcribers_decoder(on_fake_gpu, monkeypatch):
 
     monkeypatch.setattr(decoder, "download", chosen)
     audio = np.zeros((3, 1500, 384), np.float32)
-    with on_fake_gpu(model._model):
+    with on_fake_gpu(model.model):
         model._device = GPU
         model._forbidden = model._forbidden_first = model._bias_against([1])
         assert [each.tokens for each in model.decode(audio, ["de", None, "en"], True)] == [[7, 7], [7], [7, 7, 7]]
         model._forbidden_first = torch.zeros(end + 1)
         with pytest.raises(RuntimeError, match="device"):
             model.decode(audio, [None] * 3, True)
+
+
+def test_the_decoder_that_segment_asks_about_a_text(on_fake_gpu):
+    model, attended = load_decoder("openai/whisper-tiny").half(), []
+    for module in model.modules():
+        if isinstance(module, torch.nn.LayerNorm):
+            module.float()
+    with on_fake_gpu(model):
+        forced = ForcedDecoder(model, torch.zeros(1500, 384), [1, 2])
+        assert forced._states([3, 4, 5], attended.append).shape == (5, 384)
+    assert [(each.device, each.shape) for each in attended] == [(GPU, (6, 5, 1500))] * 4
 
 
 @pytest.mark.parametrize("rate", [24000, 32000])

@@ -5,6 +5,7 @@ import socket
 import sys
 import time
 from functools import partial
+from importlib.util import find_spec
 
 import pytest
 import torch
@@ -46,7 +47,7 @@ def test_every_step_runs_and_passes_without_a_network(capsys, monkeypatch):
     monkeypatch.setattr(socket.socket, "connect", lambda *_: pytest.fail("It reached for the network."))
     assert command.run(CPU, TINY, seconds=3600) == []
     rows = [line for line in capsys.readouterr().out.splitlines() if line.startswith("| ")]
-    assert len(rows) == 2 + 12 + 9
+    assert len(rows) == 2 + 14 + bool(find_spec("silero_vad")) + 9
     for expected in ("Whisper `thin`", "memory ran out", "4 FLAC files", "4 Opus files", "GPU busy: unknown"):
         assert any(expected in row for row in rows), expected
 
