@@ -27,6 +27,18 @@ def torch_threads(count):
         torch.set_num_threads(before)
 
 
+@contextmanager
+def files_of_at_most(size):
+    """Writing beyond ``size`` bytes fails, as on a full disk."""
+    resource = pytest.importorskip("resource")
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (size, limits[1]))
+    try:
+        yield
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+
+
 @cache
 def _all_speech(rate):
     files = [soundfile.read(path, dtype="float32") for path in sorted(DEMO_CORPUS.glob("audio/*"))]

@@ -10,6 +10,7 @@ from lhotse_ext import analyze, extract, load_field
 from lhotse_ext.store import hdf5
 from lhotse_ext.store.fields import all_finite
 from lhotse_ext.store.shards import ShardWriter, store_arrays
+from tests.support import files_of_at_most
 
 ALL = slice(None)
 
@@ -57,16 +58,18 @@ def test_a_shard_of_more_arrays_than_hdf5_caches_opens_in_h5py(tmp_path):
 
 @pytest.mark.parametrize("room", [0, 3000, 200_000, 1_000_000])
 def test_a_full_disk_is_reported_and_leaves_nothing(tmp_path, room):
-    resource = pytest.importorskip("resource")
-    limits, writer = resource.getrlimit(resource.RLIMIT_FSIZE), ShardWriter(tmp_path)
-    resource.setrlimit(resource.RLIMIT_FSIZE, (room, limits[1]))
-    try:
-        with pytest.raises(OSError, match="too large"):
-            for i in range(2500):
-                writer.add(f"{i:024x}", np.ones(100, np.int16))
-            writer.commit()
-    finally:
-        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    writer = ShardWriter(tmp_path)
+    with files_of_at_most(room), pytest.raises(OSError, match="too large"):
+        for i in range(2500):
+            writer.add(f"{i:024x}", np.ones(100, np.int16))
+        writer.commit()
+    assert not list(tmp_path.iterdir())
+
+
+def test_a_full_disk_is_reported_though_hdf5_misses_what_it_wrote(tmp_path, monkeypatch):
+    monkeypatch.setattr(hdf5, "_CACHE_BYTES", 1 << 13)
+    with files_of_at_most(3000), pytest.raises(OSError, match="too large"):
+        store_arrays(tmp_path / "a.h5", {f"{i * 7919 % 1009:024x}": np.ones(9) for i in range(1000)})
     assert not list(tmp_path.iterdir())
 
 

@@ -35,7 +35,7 @@ def carried_arrays(cut: Cut, job: Job, fields: Collection[str]) -> tuple[dict[st
             is_own = str(array.storage_path).startswith(f"{job.folder / 'shards'}")  # The folder finds those itself.
             if field in carried or is_own or made_by.differences(wanted) or difference(made_by, wanted):
                 continue
-            if proof := audio.digest_if_it_made(array):
+            if proof := audio.digest_if_it_made(array) or audio.digest_if_offline(name):
                 with suppress(DataError, OSError):  # An array that is lost or damaged is computed again.
                     if (values := load_usable(cut, name)).shape == tuple(array.shape):
                         carried[field], digest = values, proof

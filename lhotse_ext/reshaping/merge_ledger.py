@@ -66,8 +66,16 @@ class Ledger:
         self._run = self._database.execute
         self.renamed: Counter[str] = Counter()
 
-    def close(self) -> None:
+    def __enter__(self) -> "Ledger":
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
         self._database.close()
+        if isinstance(error, sqlite3.OperationalError):
+            raise DataError(
+                f"Cannot write the list of the cuts to the temporary folder ({error}). It takes a little more than the "
+                "unpacked manifests. Free some space there, or set TMPDIR to another folder, and run again."
+            ) from error
 
     def add(self, number: int, index: int, part: str, cut: Cut) -> None:
         """Enter a cut of the input ``index``."""

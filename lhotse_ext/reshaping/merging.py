@@ -113,7 +113,7 @@ def write_merged(
 ) -> Summary:
     """:func:`merge` for the command, which prints the summary."""
     folder = user_path(output_dir).resolve()
-    with closing(Ledger(same_speakers)) as ledger:
+    with Ledger(same_speakers) as ledger:
         work = _Merge(open_inputs(inputs, folder), folder, ledger, bool(with_audio))
         work.survey(partial_fields, progress)
         with writing_in(folder):
@@ -204,7 +204,7 @@ class _Merge:
         census = Census({f"{number}. {part}": cuts for number, (part, cuts) in enumerate(parts, start=1)}, 0, progress)
         sizes = [numbers.stop - numbers.start for numbers in census.ranges.values()]
         held_out = np.repeat([is_held_out(part) for part, _ in parts], sizes)
-        return np.isin(census.copies, census.copies[held_out]) & ~held_out
+        return census.leaks(held_out)
 
     def _take(self, cut: Cut, namesakes: Namesakes, is_leak: bool) -> None:
         """Keep a cut, or else drop it together with its partner."""

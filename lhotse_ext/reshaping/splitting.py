@@ -166,10 +166,8 @@ def _check_output(output_dir: Path, parts: Collection[str], inputs: Collection[P
 
 
 def _leaks(census: Census, held_out: np.ndarray) -> np.ndarray:
-    """A mask of the other cuts whose recording is among those that are ``held_out``, and of their pairs' halves."""
-    has_held_out = np.zeros(len(held_out), bool)
-    has_held_out[census.copies[held_out]] = True
-    leaks = has_held_out[census.copies] & ~held_out
+    """A mask of :meth:`Census.leaks`, and of the other halves of their pairs."""
+    leaks = census.leaks(held_out)
     for part, numbers in census.ranges.items():
         if other := census.ranges.get(partner_of(part) or "?"):
             leaks[numbers] |= np.isin(census.ids[numbers], census.ids[other][leaks[other]])

@@ -74,6 +74,12 @@ class Census:
         del speeches
         self._tie_overlaps()
 
+    def leaks(self, held_out: np.ndarray) -> np.ndarray:
+        """A mask of the other cuts whose recording is among those that the mask ``held_out`` marks."""
+        has_held_out = np.zeros(len(held_out), bool)
+        has_held_out[self.copies[held_out]] = True
+        return has_held_out[self.copies] & ~held_out
+
     def _mark(self, number: int, cut: Cut, speeches: Marks) -> None:
         for speaker in speakers_of(cut):
             self.speakers.add(number, _hash(speaker))

@@ -91,6 +91,10 @@ class PresentAudio:
             return min(known)
         return self._digest if then and self._digest in then else None
 
+    def digest_if_offline(self, field: str) -> str | None:
+        """Audio that is out of reach is taken to be what it was, if the cut still has the span of ``field``."""
+        return recorded_digest(self._cut, field) if is_offline(self._cut) and not self._digest else None
+
     @cached_property
     def _digest(self) -> str | None:
         digest = SampleDigest(self._cut.sampling_rate)

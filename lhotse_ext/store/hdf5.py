@@ -45,7 +45,7 @@ def writing_arrays(path: Path) -> Iterator[Callable[[Mapping[str, np.ndarray]], 
     would copy the values twice, and sum them slowly while it holds the interpreter's lock.
     """
     index = _ChunkIndex()
-    with replacing(path) as scratch, _Disk(scratch, "w+") as disk:
+    with replacing(path) as scratch, _Disk(scratch, "w+") as disk, disk.failure_first():
 
         def add(arrays: Mapping[str, np.ndarray]) -> None:
             # All are placed first, as HDF5 is several times slower when the values have passed through the caches.
@@ -69,7 +69,6 @@ def writing_arrays(path: Path) -> Iterator[Callable[[Mapping[str, np.ndarray]], 
             yield add
         disk.seek(0, os.SEEK_END)
         disk.write(index.to_bytes())
-        disk.raise_failure()
 
 
 class _Disk(FileIO):
@@ -99,6 +98,14 @@ class _Disk(FileIO):
     def raise_failure(self) -> None:
         if self._failure:
             raise self._failure
+
+    @contextmanager
+    def failure_first(self) -> Iterator[None]:
+        """Raise any failure after the block, also in place of HDF5's error on reading back what was never written."""
+        try:
+            yield
+        finally:
+            self.raise_failure()
 
 
 def _place(file: h5py.File, key: str, array: np.ndarray, stand_in: Callable[[int], Any]) -> tuple[int, list[int]]:

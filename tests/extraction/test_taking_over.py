@@ -39,6 +39,19 @@ def test_only_arrays_that_are_still_right_are_taken(cuts, tmp_path):
     assert_fresh(taken)
 
 
+def test_arrays_are_taken_while_their_audio_is_offline_and_checked_when_it_is_back(cuts, tmp_path):
+    old = list(run(cuts, tmp_path / "old")[0])
+    old[1] = old[1].truncate(duration=0.5)
+    (tmp_path / "audio").rename(tmp_path / "away")
+    taken, computed = run(CutSet.from_cuts(old), tmp_path / "new")
+    assert computed == 0 and contents(taken) == contents([old[0], *old[2:]])
+    (tmp_path / "away").rename(tmp_path / "audio")
+    change_one_sample(tmp_path / "audio/clip3.wav")
+    taken, computed = run(CutSet.from_cuts(old), tmp_path / "new")
+    assert computed == 2
+    assert_fresh(taken)
+
+
 def test_damaged_arrays_and_those_of_another_model_are_computed(cuts, tmp_path):
     class Other(Samples):
         name = "other"

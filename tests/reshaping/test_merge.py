@@ -17,7 +17,7 @@ from lhotse_ext.reshaping.copying import ArrayCopier
 from lhotse_ext.store import fields
 from lhotse_ext.store.shards import store_arrays
 from tests.extraction.kit import assert_fresh, change_one_sample, rows, run
-from tests.support import speech, write_cut
+from tests.support import files_of_at_most, speech, write_cut
 
 RATE = 22050
 
@@ -233,6 +233,14 @@ def test_a_source_spares_the_mixes_that_a_merge_points_at(tmp_path):
     merged = merge(tmp_path / "a", tmp_path / "out").parts[""]
     run(cuts, tmp_path / "a", remove_unused=True)
     assert_fresh(merged, count=3)
+
+
+def test_a_full_temporary_folder_is_named(tmp_path):
+    cut = clips(tmp_path / "audio")[0]
+    cuts = CutSet.from_cuts(fastcopy(cut, id=f"c{i}", custom={"note": "x" * 100_000}) for i in range(50))
+    with files_of_at_most(100_000), pytest.raises(DataError, match="TMPDIR"):
+        merge(cuts, tmp_path / "out")
+    assert len(merge(cuts, tmp_path / "out").parts[""].to_eager()) == 50
 
 
 def test_a_rerun_goes_on_and_never_loses_a_cut(tmp_path, monkeypatch):
