@@ -108,6 +108,8 @@ class Hearing:
             if end == window.end:  # The next window then begins inside a word.
                 doubts.append((window.start, window.end + _AFTER_WORD, Loss.NO_PAUSE))
             following = list(self._windows(end, window.goal, _LONGEST_WINDOW))
+        elif words:
+            self._drop_what_follows(words[-1], window.end)
         for pause in edges:
             pause.is_edge = True
         doubts = [_with_neighbours(*doubt, words) for doubt in doubts]
@@ -154,6 +156,13 @@ class Hearing:
         for first, last in runs(~near[start:end]):
             if len(steps := start + first + np.flatnonzero(sound[start + first : start + last])) >= _SHORTEST_WORD:
                 yield int(steps[0]), int(steps[-1]) + 1, Loss.UNWRITTEN
+
+    def _drop_what_follows(self, last: Word, end: int) -> None:
+        """The detector may take the first note of music for speech. It is no word's end if a pause comes first."""
+        for pause in self._section.pauses_in(last.end, last.end + _BEFORE_WORD) if spoken(last.text).isalpha() else ():
+            if pause.length >= _CLOSURE and (~self._section.quiet[pause.end : end]).sum() > _BEFORE_WORD:
+                pause.is_edge = pause.is_gap = True
+                self._section.lose(pause.start, end, Loss.NO_SPEECH)
 
     def _between(self, word: Word, following: Word) -> list[Pause]:
         """The pauses that surely lie between two words. Of several short ones, any may be inside a word."""

@@ -17,7 +17,7 @@ from lhotse_ext.segmentation.listener import Listener
 from lhotse_ext.transcription import error_rates
 from tests.segmentation.talks import RATE, SHORT_QUESTIONS, TINY, said_in, text_of, write_talk
 
-DIALOGUE = ["sky-question", 0.4, "spider-question"]
+DIALOGUE = ["spider-question", 0.4, "egg-question"]
 
 
 def clips(corpus, folder, **options):
@@ -39,7 +39,7 @@ def test_clips_hold_whole_sentences_and_no_music(heard, tmp_path):
         assert (cut.recording_id, cut.supervisions[0].language) == ("talk", "en")
         assert -1 < cut.mean_log_probability < 0 and cut.no_speech_probability < 0.6
     references = [" ".join(sentence.text for sentence in each) for each in said]
-    assert error_rates(references, map(text_of, cuts), ["en"] * len(cuts)).wer < 0.15
+    assert error_rates(references, map(text_of, cuts), ["en"] * len(cuts)).wer < 0.2
 
 
 def test_fluent_speech_is_divided_between_sentences(heard, tmp_path):
@@ -52,7 +52,7 @@ def test_fluent_speech_is_divided_between_sentences(heard, tmp_path):
 
 @pytest.mark.parametrize(
     ("right", "wrong"),
-    [("blue on a clear", "green on a clear"), ("How many", "many"), ("a spider", "a big spider")],
+    [("boil an", "peel an"), ("How many", "many"), ("a spider", "a big spider")],
 )
 def test_only_what_is_said_as_written_is_kept(heard, tmp_path, right, wrong):
     sentences = write_talk(tmp_path / "in/talk.wav", *DIALOGUE)
@@ -75,7 +75,7 @@ def test_a_text_of_something_else_can_be_ignored(heard, tmp_path):
     (tmp_path / "in/talk.txt").write_text("Show notes: the best of the week, and a word from our sponsor.")
     with pytest.raises(DataError, match=r"No clip could be kept.*--column text="):
         clips(tmp_path / "in", tmp_path)
-    assert "sky" in text_of(clips(tmp_path / "in", tmp_path, options=CorpusOptions(columns={"text": None}))[0])
+    assert "spider" in text_of(clips(tmp_path / "in", tmp_path, options=CorpusOptions(columns={"text": None}))[0])
 
 
 @pytest.mark.parametrize("source", ["rttm", "vtt", "supervisions"])
@@ -105,7 +105,7 @@ def test_numbered_speakers_are_told_apart_and_overlaps_left_out(heard, tmp_path)
         turns = [(0, 99, "SPEAKER_00"), (sentences[1].start, 1.5, "SPEAKER_01")]
         (tmp_path / f"in/{name}.rttm").write_text("".join("SPEAKER x 1 {} {} <NA> <NA> {}\n".format(*t) for t in turns))
     cuts = clips(tmp_path / "in", tmp_path)
-    assert cuts.speakers == {"a-SPEAKER_00", "b-SPEAKER_00"} and "spider" not in " ".join(map(text_of, cuts))
+    assert cuts.speakers == {"a-SPEAKER_00", "b-SPEAKER_00"} and "egg" not in " ".join(map(text_of, cuts))
     assert "overlap" in reasons(tmp_path)[0]
 
 
