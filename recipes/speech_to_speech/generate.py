@@ -62,7 +62,7 @@ def main(config: Config) -> None:
     def clips() -> Iterator[Speech]:
         torch.manual_seed(config.seed)
         for questions, answers in input_batches(config.input, config.batch_size, config.part, config.corpus_options):
-            rows = model.generate(**dataset.generation_inputs(questions), **config.sampling(), max_new_tokens=most_ids)
+            rows = model.generate(**dataset.generation_inputs(questions) | config.sampling(), max_new_tokens=most_ids)
             for question, given, ids in zip(questions, answers, rows, strict=True):
                 text_ids, codes = dataset.separate(ids, drop_unfinished=True)
                 text = tokenizer.decode(text_ids, skip_special_tokens=True).strip()
