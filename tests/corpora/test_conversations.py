@@ -73,6 +73,8 @@ def test_rows_that_cannot_be_learnt_are_rejected_by_name(read):
     good = {"audio": "a1.wav", "messages": turns("<audio> Who?", "The <audio> tag is text here.")}
     faults = {
         "2 recordings": [good | {"audio": ["a1.wav", "a2.wav"]}, good | {"messages": turns("<audio><audio>", "Two")}],
+        "'audio2' holds audio too": [good | {"audio2": "a2.wav"}],
+        "another file": [good | {"messages": turns([{"type": "audio", "path": "a2.wav"}], "Ann")}],
         "no answer": [good | {"messages": good["messages"][:1]}],
         "role 'tool'": [good | {"messages": turns("Who?", "Ann", ("user", "tool"))}],
         "is empty": [good | {"messages": turns("Who?", " ")}, good | {"messages": []}],
@@ -82,7 +84,7 @@ def test_rows_that_cannot_be_learnt_are_rejected_by_name(read):
     corpus = read(jsonl([good, *(row for rows in faults.values() for row in rows)]))
     expected = [cause for cause, rows in faults.items() for _ in rows]
     assert len(corpus.parts[""]) == 1
-    assert [cause in each.reason for cause, each in zip(expected, corpus.rejected, strict=True)] == [True] * 8
+    assert [cause in each.reason for cause, each in zip(expected, corpus.rejected, strict=True)] == [True] * 10
 
 
 def test_columns_are_named_where_there_is_doubt(read):

@@ -193,8 +193,10 @@ class _RoleFinder:
     def settle_chat(self) -> None:
         """Find the conversations about the recordings. The answers of pairs are spoken, so those have none."""
         if "audio" in self.roles:
-            rows, free = [record.values for record in self._sample.records], self.free
-            self.chat = find_chat(self._path, rows, [name for name in free if name not in self._files], self.roles)
+            rows = [record.values for record in self._sample.records]
+            files = [] if self.given.get("audio") else [name for name in self.free if name in self._files]
+            free = [name for name in self.free if name not in self._files]
+            self.chat = find_chat(self._path, rows, free, files, self.roles)
 
     def settle_texts(self) -> None:
         """Find the transcripts where no column has a usual name for them."""

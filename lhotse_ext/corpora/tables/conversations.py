@@ -9,12 +9,21 @@ from typing import Any
 
 from lhotse_ext.corpora.names import fold, meaning_of
 from lhotse_ext.errors import DataError
-from lhotse_ext.text.conversations import Messages, check_answered, exchange, is_answered, read_messages, recordings_in
+from lhotse_ext.text.conversations import (
+    Messages,
+    check_answered,
+    exchange,
+    is_answered,
+    read_messages,
+    recordings_in,
+    several_recordings,
+)
 
 #: A column of messages. Hugging Face may store a list of turns as a list of roles beside a list of contents.
 _MESSAGES = re.compile(r"(messages|conversations?|dialog(ue)?|chat)(?P<roles>\.(role|from))?", re.IGNORECASE)
 _INSTRUCTION = re.compile(r"(text|user)?(instruction|prompt|question|query|request|user|input)(text)?")
 _ANSWER = re.compile(r"(text)?(answer|response|output|reply|assistant|completion|target)s?(text)?")
+_NUMBERED = re.compile(r"(audio|wav|speech|clip|file)(_?(path|file))?_?[2-9b](_(path|file))?", re.IGNORECASE)
 _HISTORY = re.compile("history")
 _SYSTEM = re.compile(r"system(prompt|message|instruction)?")
 
@@ -30,6 +39,8 @@ class ChatColumns:
     system: Sequence[str] = ()
     #: Holds the exchanges before the instruction, as LLaMA-Factory writes them.
     history: Sequence[str] = ()
+    #: Columns such as ``audio2``. A row that fills one is about several recordings.
+    further_audio: Sequence[str] = ()
     #: Whether the corpus has answers. One that has none serves to ask a model.
     has_answers: bool = True
 
@@ -43,6 +54,11 @@ class ChatColumns:
 
         :raises DataError: it is missing or cannot be used.
         """
+        if further := [column for column in self.further_audio if values.get(column)]:
+            raise DataError(
+                f"{further[0]!r} holds audio too, so {several_recordings(1 + len(further))} "
+                "To hear one column alone, pass --column audio=NAME."
+            )
         system = _joined(values, self.system)
         if turns := next(filter(None, (_turns_in(values, column) for column in self.messages)), None):
             messages = read_messages(turns)
@@ -62,12 +78,16 @@ class ChatColumns:
 
 
 def find_chat(
-    path: Path, rows: Sequence[Mapping[str, Any]], free: Sequence[str], roles: Mapping[str, Sequence[str]]
+    path: Path,
+    rows: Sequence[Mapping[str, Any]],
+    free: Sequence[str],
+    files: Sequence[str],
+    roles: Mapping[str, Sequence[str]],
 ) -> ChatColumns | None:
     """The columns of the conversations in a sample of ``rows``, if they have any.
 
-    :param free: the columns that have no role yet.
-    :param roles: those that have, with the user's choices.
+    :param free: the columns that have no role yet, but for those in ``files``, which hold audio or name it.
+    :param roles: those that have one, with the user's choices.
     :raises DataError: if several columns could hold the instruction, or the answer.
     """
 
@@ -96,7 +116,8 @@ def find_chat(
                 f"Choose one with --column {role}=NAME."
             )
     system, history = named("system", _SYSTEM), named("history", _HISTORY)
-    chat = ChatColumns(messages, instruction, answer, system, history, has_answers=False)
+    further = [column for column in files if _NUMBERED.fullmatch(column)]
+    chat = ChatColumns(messages, instruction, answer, system, history, further, has_answers=False)
     return replace(chat, has_answers=bool(answer) or any(_has_answer(chat, row) for row in rows))
 
 

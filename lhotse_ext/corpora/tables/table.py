@@ -31,6 +31,7 @@ from lhotse_ext.corpora.tables.values import (
     share_of_words_kept,
 )
 from lhotse_ext.errors import ConfigError, DataError
+from lhotse_ext.text.conversations import several_recordings
 
 _SAMPLE_ROWS = 2000
 # Leading zeros and long runs of digits belong to ids. A comma before three digits may well separate thousands.
@@ -138,8 +139,10 @@ def _with_named_audio(table: Table) -> Table:
 
     def rows() -> Iterator[Record]:
         for record in table.rows():
-            if (names := named_recordings(record.values)) and not record.values.get("audio"):
-                record.values["audio"] = names[0]  # Messages that name several are rejected when they are read.
+            if names := named_recordings(record.values):  # Messages that name several are rejected when they are read.
+                listed = record.values["audio"] = record.values.get("audio") or names[0]
+                if has_audio_suffix(names[0]) and Path(cell_of(listed) or names[0]).stem != Path(names[0]).stem:
+                    record.problem = f"its messages name another file than 'audio' does, so {several_recordings(2)}"
             yield record
 
     return replace(table, rows=rows, names=table.names and list(dict.fromkeys([*table.names, "audio"])))
