@@ -1,12 +1,16 @@
 """Instructions and conversations about a recording, for a language model that hears Whisper embeddings."""
 
+import copy
 import random
 from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
+import torch
 from lhotse import CutSet
 from lhotse.cut import Cut
+from lhotse.dataset import CutMix
 
 from lhotse_ext.datasets.batching import IGNORED, check_duration, check_length
 from lhotse_ext.datasets.hearing import Hearing, Row
@@ -35,7 +39,8 @@ class SpeechChatDataset(SequenceDataset):
     :param whisper: a ``WhisperExtractor`` that computes the embeddings for each batch. Without one, the field
         ``whisper`` is read.
     :param cut_transforms: Lhotse's augmentations, such as ``PerturbSpeed`` and ``CutMix``, which need ``whisper``. They
-        get one cut at a time. Their draws follow from ``seed``, :meth:`set_epoch` and the cut, and so survive a resume.
+        get one cut at a time. Their draws follow from ``seed``, :meth:`set_epoch` and the cut, and so survive a resume;
+        only a room that Lhotse simulates does not. Noise is resampled to each cut's rate.
     :param system: the system message of the conversations that have none.
     :param instruction: what is asked about a cut without messages, such as ``"Transcribe this."``. Its transcript is
         the answer.
@@ -63,7 +68,10 @@ class SpeechChatDataset(SequenceDataset):
             raise ConfigError(
                 "Stored embeddings cannot be augmented. Pass whisper=, or in a recipe set store_embeddings=false."
             )
+        if unfit := [type(each).__name__ for each in cut_transforms if isinstance(each, torch.nn.Module)]:
+            raise ConfigError(f"{unfit[0]} changes features, and not cuts. Remove it from cut_transforms.")
         self.template = ChatTemplate(tokenizer)
+        self._noises: dict[tuple[int, int], CutSet] = {}
         self.cut_transforms, self.seed = list(cut_transforms), seed
         self.system, self.instruction = system, instruction
         self.max_duration, self.max_length, self.packed = max_duration, max_length, packed
@@ -132,17 +140,36 @@ class SpeechChatDataset(SequenceDataset):
     def _augmented(self, cut: Cut) -> Cut:
         seeds = self._generator(self.seed, cut.id).integers(2**63, size=len(self.cut_transforms)).tolist()
         for transform, seed in zip(self.cut_transforms, seeds, strict=True):
+            if isinstance(transform, CutMix):
+                transform = self._mixing_at(cut.sampling_rate, transform)
             for name in {"random", "rng"} & set(getattr(transform, "__dict__", ())):  # Where Lhotse's keep theirs.
                 setattr(transform, name, random.Random(seed))
-            results = list(transform(CutSet([cut])))
+            try:
+                results = list(transform(CutSet([cut])))
+            except AssertionError as error:  # That is how Lhotse refuses a cut.
+                raise DataError(f"{type(transform).__name__} cannot be applied to the cut: {error}") from error
             if len(results) != 1:
                 raise ConfigError(f"{transform!r:.80} made {len(results)} cuts of one. Remove it from cut_transforms.")
             (cut,) = results
         return cut
 
+    def _mixing_at(self, rate: int, transform: CutMix) -> CutMix:
+        """A copy whose noise has this sampling rate. Lhotse mixes no other."""
+        key, mixing = (self.cut_transforms.index(transform), rate), copy.copy(transform)
+        if key not in self._noises:
+            noise = transform.cuts
+            resampled = noise.map(partial(_at_rate, rate))
+            self._noises[key] = resampled if noise.is_lazy else resampled.to_eager()
+        mixing.cuts = self._noises[key]
+        return mixing
+
     def _collate(self, items: list[tuple[Row, np.ndarray]]) -> dict[str, Any]:
         rows, loaded = zip(*items, strict=True)
         return self.hearing.batch(rows, loaded, self.template.filler, self.packed)
+
+
+def _at_rate(rate: int, cut: Cut) -> Cut:
+    return cut if cut.sampling_rate == rate else cut.resample(rate)
 
 
 def _row(tokens: ChatTokens) -> Row:

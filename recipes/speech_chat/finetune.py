@@ -40,7 +40,7 @@ def augmentations(config: Config) -> list:
     if config.speed_change:
         transforms.append(PerturbSpeed([1 - config.speed_change, 1 + config.speed_change], p=2 / 3))
     if config.noise:
-        transforms.append(CutMix(read_cuts(config.noise).to_eager(), snr=(10, 20), p=0.5))
+        transforms.append(CutMix(read_cuts(config.noise).to_eager(), snr=(10, 20), p=0.5, random_mix_offset=True))
     return transforms
 
 

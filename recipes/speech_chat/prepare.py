@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from lhotse_ext import CorpusOptions, SpeechChatDataset, WhisperExtractor, WhisperExtractorConfig, extract
+from lhotse_ext import ConfigError, CorpusOptions, SpeechChatDataset, WhisperExtractor, WhisperExtractorConfig, extract
 from lhotse_ext.training import prepare_splits, script, write_parts
 
 
@@ -30,6 +30,11 @@ def main(config: Config) -> None:
     parts = prepare_splits(
         config.corpus, folder / "prepared", config.part, options=config.corpus_options, overwrite=config.overwrite
     )
+    if not any(dataset.with_num_tokens(cut).num_tokens for cut in parts[""]):
+        raise ConfigError(
+            f"{config.corpus} has no conversation that the model's chat template takes. For transcripts to be the "
+            'answers, set instruction, as in instruction="Transcribe this."'
+        )
     if config.store_embeddings:
         whisper = WhisperExtractor(WhisperExtractorConfig(config.whisper))
         parts = extract(parts, {"whisper": whisper}, folder / "extracted")

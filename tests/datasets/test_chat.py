@@ -149,7 +149,7 @@ def test_unusable_cuts_are_named_and_transcripts_can_be_answers(cuts, tmp_path):
 def test_embeddings_in_the_step_equal_stored_ones_and_can_be_augmented(tmp_path):
     write_whisper(tmp_path / "whisper")
     whisper = WhisperExtractor(WhisperExtractorConfig(str(tmp_path / "whisper"), window="thin", backend="torch"))
-    cuts, noise = write_cuts(tmp_path, [0.56, 0.81]).to_eager(), write_cuts(tmp_path / "noise", [1])
+    cuts, noise = write_cuts(tmp_path, [0.56, 0.81]).to_eager(), write_cuts(tmp_path / "noise", [1], 8000)
     for cut in cuts:
         cut.messages = turns("Who?", cut.id)
     plain = SpeechChatDataset(chat_tokenizer(), whisper=whisper)
