@@ -89,6 +89,13 @@ def test_words_that_are_not_said_show_in_two_low_scores_or_in_too_little_time(dr
     assert (finding.check, finding.ids) == ("added_words", ["c0", "c2"]) and '"scatters blue"' in finding.detail
 
 
+def test_low_scores_count_for_more_where_the_other_words_are_clear(drafts, tmp_path):
+    for draft, usual in zip(drafts, (1, 0.9), strict=False):
+        scores = (usual, usual, usual, 0.3, 0.1)
+        draft["words"] = [word._replace(score=score) for word, score in zip(draft["words"], scores, strict=True)]
+    assert found(analyze(store(drafts, tmp_path))) == {"added_words": ("warning", ["c0"])}
+
+
 def test_a_cut_of_four_minutes_is_not_ready(drafts, tmp_path):
     random = np.random.default_rng(0)
     drafts[3] |= {"duration": 240, "text": None, "text_tokens": None, "words": []}

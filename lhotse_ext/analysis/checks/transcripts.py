@@ -11,7 +11,7 @@ from collections import Counter, defaultdict
 from functools import cache
 from itertools import pairwise
 from operator import itemgetter
-from statistics import fmean
+from statistics import fmean, median
 from typing import Any
 
 import numpy as np
@@ -46,6 +46,9 @@ _USUAL_RATES = {"Han": 4.5, "Hangul": 5.0, "Ethiopic": 5.5, "Kana": 7.5, "Digit"
 _SCRIPT_NAMES = {"CJK": "Han", "IDEOGRAPHIC": "Han", "HIRAGANA": "Kana", "KATAKANA": "Kana"}
 _ENOUGH_CLIPS = 5
 _ENOUGH_WORDS = 3  # An aligner often mishears a word that is spoken alone.
+# Words that are not said get up to a quarter from letters that happen to fit. Misheard words score as little, but
+# hardly where the aligner is sure of the others. There the threshold is so many times as high.
+_CLEAR_SCORE, _STRICTER_IF_CLEAR = 0.95, 5
 _SQUEEZED_WORDS, _LEAST_LETTER_SECONDS = 5, 0.022  # Nobody keeps up 45 letters a second for so many words.
 
 # Seconds by which a clip may be shorter or longer than the threshold allows. Without them a single word, whose
@@ -243,7 +246,8 @@ class Speaking:
         # The mean hides a few words that are not said. One alone may be a name that the aligner has misheard.
         twos = [(one + other) / 2 for (_, one), (_, other) in pairwise(scored)]
         lowest = measured.lowest_score = min(twos)
-        if lowest < (least := self._thresholds[Check.ADDED_WORDS]):
+        is_clear = median(score for _, score in scored) > _CLEAR_SCORE
+        if lowest < (least := self._thresholds[Check.ADDED_WORDS] * (_STRICTER_IF_CLEAR if is_clear else 1)):
             low = [index for index, score in enumerate(twos) if score < least]
             unheard = [word for word, _ in scored[low[0] : low[-1] + 2]]
             text = " ".join(word.text for word in unheard)
