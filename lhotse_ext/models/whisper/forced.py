@@ -1,7 +1,7 @@
 """Making Whisper's decoder write a given text: where in the audio it looks, and how likely it finds the text.
 
 Following "Whisper Has an Internal Word Aligner" (arXiv 2509.09987), the heads are chosen anew for each clip, by
-how concentrated their attention is. That needs no list of alignment heads, so it suits fine-tuned models too.
+their attention itself. That needs no list of alignment heads, so it suits fine-tuned models too.
 """
 
 from collections.abc import Callable, Sequence
@@ -13,6 +13,7 @@ import torch
 from lhotse_ext.models.devices import exact_inference
 
 _HEADS = 10
+_LONGEST_STEP = 25  # The frames from one letter to the next.
 
 
 class ForcedDecoder:
@@ -36,19 +37,17 @@ class ForcedDecoder:
         """``(tokens + 1, frames)``: the attention over the first frames while each token, then the end, is written."""
         best: list[tuple[float, torch.Tensor]] = []
 
-        def keep_most_concentrated(weights: torch.Tensor) -> None:
-            """In those heads, each token looks at a few frames that no other does."""
+        def keep_best(weights: torch.Tensor) -> None:
             heads = weights[:, len(self._prompt) - 1 :, :frames]
             heads = heads / (heads.sum(2, keepdim=True) + 1e-30)
-            squares = heads.square()
-            concentration = squares.sum(1).sqrt().sum(1) + squares.sum(2).sqrt().sum(1)
-            best.extend(zip(concentration.tolist(), heads, strict=True))
+            best.extend(zip(_merits(heads).tolist(), heads, strict=True))
             best.sort(key=lambda each: -each[0])
             del best[_HEADS:]
 
         with exact_inference(self._device):
-            self._states(tokens, keep_most_concentrated)
-            return torch.stack([head for _, head in best]).mean(0).cpu().numpy()
+            self._states(tokens, keep_best)
+            total = torch.stack([merit * head for merit, head in best]).sum(0)
+            return total.cpu().numpy() / sum(merit for merit, _ in best)
 
     def log_probability(self, before: Sequence[int], tokens: Sequence[int]) -> float:
         """The log probability that ``tokens`` follow the text ``before``."""
@@ -69,6 +68,17 @@ class ForcedDecoder:
             x = x + block.cross_attn.out((weights @ value).transpose(0, 1).flatten(1))
             x = x + block.mlp(block.mlp_ln(x))
         return x
+
+
+def _merits(heads: torch.Tensor) -> torch.Tensor:
+    """How well each of ``(heads, tokens, frames)`` follows the speech.
+
+    In a good head, each token looks at a few frames that no other does, a little after those of the token before it.
+    Concentration alone does not tell: the ten most concentrated heads of whisper-large-v3-turbo never step forward.
+    """
+    squares, steps = heads.square(), heads.argmax(2).diff(dim=1)
+    concentration = squares.sum(1).sqrt().sum(1) + squares.sum(2).sqrt().sum(1)
+    return concentration * (((steps > 0) & (steps <= _LONGEST_STEP)).sum(1) + 0.1)  # No head's weight is quite 0.
 
 
 def _by_head(values: torch.Tensor, heads: int) -> torch.Tensor:
