@@ -169,7 +169,7 @@ def digests_of(folder: Path, key: str) -> set[str]:
     except (OSError, ValueError):  # There are none, or the array came with its corpus and its key is not one of ours.
         return set()
     first, last = np.searchsorted(records, np.array([packed, packed + b"\xff" * KEY.itemsize], records.dtype))
-    found = records[first:last].view(RECORD)["digest"] if len(packed) == KEY.itemsize else np.empty(0)
+    found = records[first:last].view(RECORD)["digest"] if len(packed) == KEY.itemsize else np.empty(0, KEY)
     return set(map(unpack_key, found.tolist())) - {key}  # A key is its own digest where the true one is not known.
 
 
