@@ -14,7 +14,7 @@ from contextlib import ExitStack, closing, contextmanager
 from functools import partial
 from itertools import islice
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 from lhotse import CutSet
@@ -41,7 +41,7 @@ from lhotse_ext.store.parts import paired_parts
 from lhotse_ext.terminal import echo
 from lhotse_ext.transcription import DEFAULT_MODEL
 
-_Input = str | os.PathLike[str] | CutSet | Mapping[str, CutSet]
+_Input: TypeAlias = str | os.PathLike[str] | CutSet | Mapping[str, CutSet]
 _POLL_SECONDS = 5
 
 

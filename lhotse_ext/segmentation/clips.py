@@ -5,7 +5,7 @@ from bisect import bisect_left
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from itertools import pairwise
+from itertools import pairwise, takewhile
 from statistics import fmean
 
 import numpy as np
@@ -25,6 +25,7 @@ _MOST_PADDING = 50  # To reach the least duration.
 _TURN_ROUNDING, _TURN_REACH = 3, 50
 _FEW_WORDS = 3
 _SLIPPED = 25  # A short word that ends so soon after the one before it may have been squeezed in there.
+_ONSET, _TAIL = 20, 50  # The most sound of its own that a word usually has before its letters, and after them.
 _SENTENCE_END = re.compile(r"(?<!\b(?:Mr|Ms|Dr|St))(?<!\bMrs)[.?!\u2026\u3002\uff01\uff1f\u061f\u06d4\u0964]\W*$")
 _CLAUSE_END = re.compile(r"[,;:\u2013\u2014\u3001\uff0c\uff1b\uff1a\u060c]\W*$")
 _NOBODY = -1
@@ -59,10 +60,12 @@ class Planner:
         for word in words if script else ():
             if not word.place:
                 section.lose(word.start, word.end, Loss.NOT_IN_TEXT)
-        self._lost = np.cumsum([0, *section.losses.astype(bool)])
         self._spoken = np.cumsum([0, *(section.speech & ~section.quiet)])
         self._starts = [word.start for word in words]
         self._edges = [pause for pause in section.pauses if pause.is_edge and not self._is_in_doubt(pause)]
+        for word in self._beside_missed_words():
+            section.lose(word.start, word.end, Loss.NOT_IN_TEXT)
+        self._lost = np.cumsum([0, *section.losses.astype(bool)])
 
     def clips(self) -> list[Clip]:
         """The clips in order. They do not overlap."""
@@ -152,6 +155,32 @@ class Planner:
                 return True
         return following > 0 and self._words[following - 1].end > pause.end + _TURN_ROUNDING
 
+    def _beside_missed_words(self) -> Iterator[Word]:
+        """The words with which no clip may begin or end, since its audio might hold a word that its text lacks.
+
+        Where the text has words that Whisper did not write, it may have missed them, and have moved its other words
+        into their sound. So the first edge to be trusted on each side is one that has no sound to spare.
+        """
+        words = self._words
+        # For each word beside an edge, by its number: whether there is more sound between them than its own.
+        loose_starts: dict[int, bool] = {}
+        loose_ends: dict[int, bool] = {}
+        for pause in self._edges:
+            following = bisect_left(self._starts, pause.low)
+            if following < len(words):
+                loose_starts[following] = self._sound(pause.end, words[following].start) > _ONSET
+            if following:
+                loose_ends.setdefault(following - 1, self._sound(words[following - 1].end, pause.start) > _TAIL)
+        places = [(number, word.place) for number, word in enumerate(words) if word.place]
+        for (before, place), (after, next_place) in pairwise(places):
+            if place.stop != next_place.start:
+                for loose, away in (loose_starts, range(after, len(words))), (loose_ends, range(before, -1, -1)):
+                    yield from (words[number] for number in takewhile(loose.get, filter(loose.__contains__, away)))
+
+    def _sound(self, start: int, end: int) -> int:
+        """How many of some steps hold speech."""
+        return int(self._spoken[end] - self._spoken[min(start, end)])
+
     def _is_unsure(self, words: Sequence[Word]) -> bool:
         return not self._has_script and mean_log_probability(words) < LEAST_LOG_PROBABILITY
 
@@ -160,7 +189,9 @@ class Planner:
             return word.window.language != following.window.language
         skipped = range(word.place.stop, following.place.start)
         if 0 < len(skipped) <= _FEW_WORDS and not _SENTENCE_END.search(script.written(skipped)):
-            self._section.lose(word.start, following.end, Loss.NOT_IN_TEXT)  # Whisper may have missed them.
+            is_heading = len(skipped) > 1 and _SENTENCE_END.search(word.text) and not following.text[0].islower()
+            if not is_heading:  # Whisper may have missed them.
+                self._section.lose(word.start, following.end, Loss.NOT_IN_TEXT)
         return skipped.start != skipped.stop
 
     def _speakers_in(self, start: int, end: int) -> set[int]:

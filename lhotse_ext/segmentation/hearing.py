@@ -145,10 +145,10 @@ class Hearing:
                 near[max(0, word.start - _BEFORE_WORD) : word.end + slowest] = heard[word.start : word.end] = True
             if section.quiet[max(0, word.start - _CLOSURE) : word.end + _CLOSURE].all():
                 yield word.start, word.end, Loss.INVENTED
-        for first, second, third in zip(words, words[1:], words[2:], strict=False):
-            letters = " ".join(spoken(word.text) for word in (first, second, third))
-            if len(letters) >= 10 and third.end - first.start < _FASTEST_LETTER * len(letters):
-                yield first.start, third.end, Loss.INVENTED
+        for three in zip(words, words[1:], words[2:], strict=False):
+            letters = " ".join(spoken(word.text) for word in three)
+            if len(letters) >= 10 and three[-1].end - three[0].start < _FASTEST_LETTER * len(letters):
+                yield three[0].start, three[-1].end, Loss.INVENTED
         edges = [pause for pause in section.pauses_in(start, end) if pause.is_edge]
         for before, after in pairwise(edges):
             if not heard[before.end : after.start].any():

@@ -123,9 +123,9 @@ class Heard:
         frames = len(quiet) // _STEPS_PER_FRAME
         if not texts or frames <= sum(len(spelling) + 1 for spelling in spellings):
             return []
-        quiet = quiet[: frames * _STEPS_PER_FRAME].reshape(frames, -1).all(1)
+        quiet_frames = np.all(quiet[: frames * _STEPS_PER_FRAME].reshape(frames, -1), axis=1)
         attention = attention_by_character(spellings, self._encode, lambda tokens: self._attention(tokens, frames))
-        cores = follow_attention(attention, spellings, quiet)
+        cores = follow_attention(attention, spellings, quiet_frames)
         return [
             Word(
                 word, start + core.start * _STEPS_PER_FRAME, start + core.end * _STEPS_PER_FRAME, each, self.transcript

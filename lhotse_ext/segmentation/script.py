@@ -27,6 +27,7 @@ _DRIFT = 12  # By so many, a window may get ahead of the text or behind it and s
 _MOST_MISHEARD = 5
 #: The most doubt (see :meth:`Heard.doubt`) of a mishearing: between any words, and between those that are spelt alike.
 _MOST_DOUBT, _MOST_DOUBT_IF_ALIKE, _ALIKE = 3.0, 5.0, 0.7
+_PLAINLY_MORE = 8  # So many letters on one side only are neither missed nor put on the wrong side of a pause.
 _AROUND_LETTERS = re.compile(r"(\W*)(.*?)(\W*)\Z", re.DOTALL)
 
 
@@ -76,8 +77,8 @@ class Script:
         """
         units, result, done = _Units(word.text for word in words), [], 0
         for pieces in self._passages(units, 0, len(units.codes), int(self._units.starts[near])):
-            for piece in self._with_ends(pieces, words, done):
-                if piece.heard.start >= done and (piece.is_same or self._is_misheard(piece, words, heard)):
+            for whole in self._with_ends(pieces, words, done):
+                for piece in self._said_of(whole, words, heard) if whole.heard.start >= done else ():
                     own = words[piece.heard.start : piece.heard.stop]
                     scores = [score for word in own for score in word.log_probabilities]
                     joined = Word(self.written(piece.written), own[0].start, own[-1].end, scores, own[0].window)
@@ -157,6 +158,17 @@ class Script:
             return (1 - self._likeness(piece, words)) * letters
 
         return sorted(before, key=distance)[:1] + pieces + sorted(after, key=distance)[:1]
+
+    def _said_of(self, piece: _Piece, words: list[Word], heard: Heard) -> list[_Piece]:
+        """What is said of a piece as it is written: all, nothing, or the two words around a heading or a sentence."""
+        if piece.is_same or self._is_misheard(piece, words, heard):
+            return [piece]
+        ours, theirs = piece.heard, piece.written
+        if min(len(ours), len(theirs)) != 2:
+            return []
+        more = _letters("".join(words[index].text for index in ours[1:-1]) + self.written(theirs[1:-1]))
+        ends = [_Piece(ours[:1], theirs[:1], True), _Piece(ours[-1:], theirs[-1:], True)]
+        return ends if len(more) >= _PLAINLY_MORE and all(self._likeness(end, words) == 1 for end in ends) else []
 
     def _likeness(self, piece: _Piece, words: Sequence[Word]) -> float:
         said = "".join(words[index].text for index in piece.heard)

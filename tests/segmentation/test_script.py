@@ -55,6 +55,8 @@ TEXT = "Heading. The quick brown fox jumps over the lazy dog, and then it runs f
         ("The quick brown fox now jumps over the lazy", "The quick brown <fox> <now> <jumps> over the lazy"),
         ("A quick brown fox jumps over", "<A> quick brown fox jumps over"),
         ("Welcome to our show about the news", "<Welcome> <to> <our> <show> <about> <the> <news>"),
+        ("The quick brown fox, as they say, jumps over the", "The quick brown fox <as> <they> <say,> jumps over the"),
+        ("jumps over the lazy runs far away", "jumps over the lazy | runs far away."),
         ("it runs far away the quick brown fox", "it runs far away. | The quick brown fox"),
     ],
 )

@@ -1,0 +1,48 @@
+"""Choosing clips beside a place where the text has more than Whisper wrote. The sound and the words are given."""
+
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+
+from lhotse_ext.segmentation.clips import Planner
+from lhotse_ext.segmentation.listener import Word
+from lhotse_ext.segmentation.pauses import STEP_SAMPLES, Section
+from lhotse_ext.segmentation.script import Script
+
+
+def planned(text, sound, places):
+    """The texts of the clips.
+
+    :param sound: a character for each 0.4 s: a space for silence, ``w`` for a word that Whisper wrote, and ``m`` for
+        one that it missed.
+    :param places: the number in the text of each word that it wrote.
+    """
+    loud = np.repeat([each != " " for each in sound], 40 * STEP_SAMPLES)
+    samples = np.random.default_rng(0).normal(size=len(loud)) * np.where(loud, 0.1, 1e-4)
+    detector = SimpleNamespace(frame_length=STEP_SAMPLES, probabilities=lambda _: loud[::STEP_SAMPLES])
+    script, starts = Script(text), [40 * number + 5 for number, each in enumerate(sound) if each == "w"]
+    words = [
+        Word(script.written(range(place, place + 1)), start, start + 2, [0], None, range(place, place + 1))
+        for start, place in zip(starts, places, strict=True)
+    ]
+    clips = Planner(Section(samples, detector), words, script, [], (10, 1000)).clips()
+    return ["".join(word.text for word in clip.words).strip() for clip in clips]
+
+
+@pytest.mark.parametrize(
+    ("sound", "expected"),
+    [
+        (" w w w w ", ["1 2", "7 8"]),
+        (" w w mw w ", ["1 2", "8"]),
+        (" w wm w w ", ["1", "7 8"]),
+    ],
+)
+def test_no_clip_takes_in_a_word_that_whisper_missed(sound, expected):
+    assert planned("1 2 3 4 5 6 7 8", sound, [0, 1, 6, 7]) == expected
+
+
+def test_a_heading_costs_no_speech_but_a_few_words_in_a_sentence_do():
+    assert planned("It ended. CHAPTER II We left.", " w w w w ", [0, 1, 4, 5]) == ["It ended.", "We left."]
+    assert planned("It ended at last. We left.", " w w w w ", [0, 1, 4, 5]) == ["It ended", "We left."]
+    assert planned("It ended and so we left.", " w w w w ", [0, 1, 4, 5]) == ["It", "left."]
