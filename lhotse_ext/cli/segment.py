@@ -8,7 +8,7 @@ import click
 
 from lhotse_ext.cli.corpus_options import CORPUS, corpus_options
 from lhotse_ext.cli.cut_arguments import OUTPUT_FOLDER
-from lhotse_ext.cli.extract import _dask_client, extract
+from lhotse_ext.cli.launch_options import dask_client, launch_options
 from lhotse_ext.corpora import CorpusOptions
 from lhotse_ext.extraction.api import Options
 from lhotse_ext.segmentation.api import launch
@@ -16,10 +16,8 @@ from lhotse_ext.segmentation.worker import Settings
 from lhotse_ext.terminal import echo
 from lhotse_ext.transcription import DEFAULT_MODEL
 
-_AS_FOR_EXTRACT = [each for each in extract.params if each.name in ("num_jobs", "scheduler", "rank", "world_size")]
 
-
-@click.command(params=_AS_FOR_EXTRACT)
+@click.command()
 @click.argument("corpus", type=CORPUS)
 @click.argument("output_dir", type=OUTPUT_FOLDER)
 @click.option("--model", default=DEFAULT_MODEL, show_default=True, metavar="WHISPER", help="A hub name or a path.")
@@ -29,6 +27,7 @@ _AS_FOR_EXTRACT = [each for each in extract.params if each.name in ("num_jobs", 
 @click.option("-d", "--device", default="auto", show_default=True, help="auto, cpu, cuda or cuda:N.")
 @click.option("--precision", default="auto", show_default=True, help="As for extract.")
 @click.option("--overwrite", is_flag=True, help="Replace manifests in OUTPUT_DIR that segment did not write.")
+@launch_options
 @corpus_options
 def segment(corpus: Path, output_dir: Path, scheduler: str | None, options: CorpusOptions, **others: Any) -> None:
     """Divide long recordings into clips with text.
@@ -43,5 +42,5 @@ def segment(corpus: Path, output_dir: Path, scheduler: str | None, options: Corp
     it again to do only what is missing. Under torchrun or srun, the ranks share the recordings.
     """
     settings = Settings(**{each.name: others.pop(each.name) for each in fields(Settings)})
-    with _dask_client(scheduler) as client:
+    with dask_client(scheduler) as client:
         echo(launch(corpus, output_dir, settings, options, Options(executor=client, **others)))

@@ -156,6 +156,7 @@ class _Job:
     ) -> None:
         self._cuts, self._folder, self._weights, self._rejected = cuts, folder, weights, list(rejected)
         self._keys: dict[int, str] = {}  # By the cut's number. A cut that is rejected has none.
+        self._stamps: dict[int, str] = {}
         self._with_turns = 0
         for part in cuts.numbers:
             for number, cut in cuts.read(as_cut, cuts.everything(), part):
@@ -165,15 +166,19 @@ class _Job:
                 except DataError as error:
                     self._rejected.append(Rejection(cut.id, str(error), part or None))
                     continue
-                told = (stamp_of(cut, folder, 0).key, source.text, source.language, source.turns)
+                told = (part, cut.id, float(cut.start), float(cut.duration), source.text, source.language, source.turns)
                 asked = (FORMAT, weights, float(settings.min_duration), float(settings.max_duration), settings.language)
                 self._keys[number] = xxh3_128_hexdigest(ascii(told + asked).encode())
+                self._stamps[number] = stamp_of(cut, folder, time.time_ns()).key
                 self._with_turns += bool(source.turns)
 
     def work_on(self, share: np.ndarray, workers: Workers | Segmenter, summary: Summary, show_progress: bool) -> None:
         """Finish the recordings that the mask ``share`` selects."""
         done: dict[int, float] = {}  # The seconds of each unfinished recording that are behind it.
-        for number in filter(share.__getitem__, self._keys):
+        mine = list(filter(share.__getitem__, self._keys))
+        for number, outcome in self._restamped(mine):
+            (outcome or Outcome(FORMAT, self._stamps[number])).write(self._path(number))
+        for number in mine:
             if not (outcome := self._outcome(number)).is_finished:
                 done[number] = outcome.steps / STEPS_PER_SECOND
         summary.new, summary.new_seconds = len(done), float(self._cuts.durations[list(done)].sum()) - sum(done.values())
@@ -188,13 +193,16 @@ class _Job:
                 self._hand_out(self._sources(list(done)), workers, reach)
             else:
                 for number, source in self._sources(list(done)):
-                    workers.run(source, self._path(number), self._weights, partial(reach, number))
+                    workers.run(source, self._path(number), self._stamps[number], self._weights, partial(reach, number))
                     reach(number, source.cut.duration)
         summary.elapsed = time.monotonic() - began
 
     def unsettled(self) -> list[int]:
         """The numbers of the recordings that some rank has yet to deal with."""
-        return [number for number in self._keys if not self._outcome(number).is_settled]
+        if waiting := [number for number in self._keys if not self._outcome(number).is_settled]:
+            return waiting
+        # Another rank may have had its own copy of the audio, or an earlier recording of that name.
+        return [number for number, outcome in self._restamped(list(self._keys)) if not outcome]
 
     def join(self, summary: Summary) -> None:
         join = Join(summary, self._rejected, self._with_turns > 1)
@@ -211,7 +219,8 @@ class _Job:
             while True:
                 # One more than there are workers, so that none waits.
                 for number, source in islice(sources, max(0, workers.count() + 1 - len(running))):
-                    running[workers.submit("run", source, self._path(number), self._weights)] = number
+                    task = workers.submit("run", source, self._path(number), self._stamps[number], self._weights)
+                    running[task] = number
                 if not running:
                     return
                 for future in wait(running, _POLL_SECONDS, FIRST_COMPLETED).done:
@@ -222,6 +231,14 @@ class _Job:
         finally:
             for future in running:
                 future.cancel()
+
+    def _restamped(self, numbers: list[int]) -> Iterator[tuple[int, Outcome | None]]:
+        """The recordings whose files have another stamp now, each with its outcome if the samples are the same."""
+        changed = [number for number in numbers if self._outcome(number).stamp not in ("", self._stamps[number])]
+        for number, source in self._sources(changed):
+            outcome = self._outcome(number)
+            outcome.stamp = self._stamps[number]
+            yield number, outcome if source.still_has(outcome.spans) else None
 
     def _sources(self, numbers: list[int]) -> Iterator[tuple[int, Source]]:
         mask = ~self._cuts.everything()

@@ -56,7 +56,7 @@ class Summary:
         """How much was kept, and why the rest was not."""
         total = self.kept_seconds + self.lost_steps.total() / STEPS_PER_SECOND
         share = self.kept_seconds / total if total else 0
-        lines = [f"Kept {self.kept_seconds / 3600:,.2f} of {total / 3600:,.2f} hours ({share:.0%})."]
+        lines = [f"Kept {time_in_words(self.kept_seconds)} of {time_in_words(total)} ({share:.0%})."]
         if self.lost_steps:
             lines[0] += f" Left out (see {rejections_path(self.folder)}):"
         for loss, steps in self.lost_steps.most_common():

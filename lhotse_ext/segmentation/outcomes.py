@@ -35,9 +35,18 @@ class LeftOut(msgspec.Struct):
     text: str
 
 
+class Span(msgspec.Struct):
+    """Some seconds that were read in one piece, and the digest of their samples."""
+
+    start: float
+    duration: float
+    digest: str
+
+
 class Outcome(msgspec.Struct):
     """The work on one recording.
 
+    :ivar stamp: the key of its files (see :mod:`lhotse_ext.store.keys`). If that changes, ``spans`` decide.
     :ivar steps: how many are done.
     :ivar position: the word of the recording's text at which it is expected to go on.
     :ivar languages: how much of each language has been heard.
@@ -45,6 +54,8 @@ class Outcome(msgspec.Struct):
     """
 
     format: int
+    stamp: str = ""
+    spans: list[Span] = []
     steps: int = 0
     is_between_words: bool = True
     position: int = 0
@@ -73,5 +84,5 @@ class Outcome(msgspec.Struct):
 
 
 def outcomes_folder(folder: Path) -> Path:
-    """Where an output folder keeps the outcomes, each under a digest of all that it depends on."""
+    """Where an output folder keeps the outcomes, each under a digest of all that it depends on but the samples."""
     return folder / "heard"

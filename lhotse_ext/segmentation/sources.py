@@ -1,17 +1,23 @@
-"""What is known about a recording before it is heard: its text, its language and who speaks when."""
+"""What is known about a recording before it is heard: its samples, its text, its language and who speaks when."""
 
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
+import numpy as np
 from lhotse.cut import Cut
 from lhotse.cut.data import DataCut
+from lhotse.utils import fastcopy
 
+from lhotse_ext.audio.cut_audio import read_cut
 from lhotse_ext.corpora.layouts.sidecars import TURNS_KEY
 from lhotse_ext.corpora.lines import read_lines
 from lhotse_ext.corpora.scan import ORIGINAL_KEY
 from lhotse_ext.errors import DataError
+from lhotse_ext.segmentation.outcomes import Span
+from lhotse_ext.store.keys import SampleDigest, is_offline
 from lhotse_ext.store.manifests import sources_of
 
 # The names of files and of speakers may have spaces, though the format forbids that.
@@ -54,6 +60,19 @@ class Source:
             turns = [Turn(each.start, each.end, each.speaker and str(each.speaker)) for each in supervisions]
         text = " ".join(each.text for each in supervisions if each.text)
         return cls(cut, text or None, languages.pop() if len(languages) == 1 else None, _rttm_turns(cut) or turns)
+
+    def read(self, start: float, duration: float, rates: Sequence[int]) -> tuple[dict[int, np.ndarray], Span]:
+        """Some seconds at each of the sampling rates, and what they are known again by."""
+        piece = fastcopy(self.cut, start=self.cut.start + start, duration=duration)
+        digest = SampleDigest(piece.sampling_rate)
+        return read_cut(piece, rates, on_block=digest.add), Span(start, duration, str(digest))
+
+    def still_has(self, spans: Sequence[Span]) -> bool:
+        """Whether the samples are what they were. Audio that is out of reach is taken to be the same."""
+        try:
+            return all(self.read(span.start, span.duration, [])[1] == span for span in spans)
+        except DataError:
+            return is_offline(self.cut)
 
 
 def _rttm_turns(cut: DataCut) -> list[Turn]:

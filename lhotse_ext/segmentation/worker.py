@@ -13,9 +13,6 @@ from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from pathlib import Path
 
-from lhotse.utils import fastcopy
-
-from lhotse_ext.audio.cut_audio import read_cut
 from lhotse_ext.errors import ConfigError, DataError
 from lhotse_ext.models.vad import SpeechDetector
 from lhotse_ext.segmentation.clips import Clip, Planner, mean_log_probability
@@ -72,7 +69,9 @@ class Segmenter:
         _ = self._detector
         return self._listener.weights
 
-    def run(self, source: Source, path: Path, weights: str, on_progress: Callable[[float], None] | None = None) -> None:
+    def run(
+        self, source: Source, path: Path, stamp: str, weights: str, on_progress: Callable[[float], None] | None = None
+    ) -> None:
         """Go on with the recording whose outcome so far is at ``path``.
 
         :param on_progress: is told how many of its seconds are done.
@@ -80,7 +79,7 @@ class Segmenter:
         if weights != self.weights():
             raise ConfigError("The workers have different weights. Give every machine the same model files.")
         outcome = Outcome.read(path)
-        outcome.failure = None
+        outcome.stamp, outcome.failure = stamp, None
         while not outcome.is_settled:
             try:
                 self._add_section(source, outcome, on_progress or (lambda seconds: None))
@@ -97,10 +96,10 @@ class Segmenter:
         offset, most = done / STEPS_PER_SECOND, max(_SECTION, 4 * math.ceil(settings.max_duration))
         is_last = cut.duration - offset <= 1.25 * most
         duration = cut.duration - offset if is_last else most
-        samples = read_cut(fastcopy(cut, start=cut.start + offset, duration=duration), [RATE])[RATE]
-        if len(samples) < RATE // 10:
+        samples, span = source.read(offset, duration, [RATE])
+        if len(samples[RATE]) < RATE // 10:
             raise DataError(f"it lasts only {cut.duration:g} s. Remove it.")
-        section = Section(samples, self._detector)
+        section = Section(samples[RATE], self._detector)
         section.pauses[0].is_edge &= outcome.is_between_words
 
         script = _script_of(source.text) if source.text else None
@@ -116,6 +115,7 @@ class Segmenter:
         if not is_last:
             end, outcome.is_between_words = _where_to_go_on(section, clips)
             clips = [clip for clip in clips if clip.end <= end]
+        outcome.spans.append(span)
         outcome.kept += [_kept(clip, done) for clip in clips]
         for start, stop, loss in planner.left_out(clips, end):
             text = "".join(word.text for word in planner.words_in(start, stop)).strip()[:_QUOTED]

@@ -2,6 +2,7 @@
 
 import gzip
 import json
+import re
 import shutil
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -42,7 +43,9 @@ def test_a_killed_run_goes_on_inside_a_recording(heard, tmp_path, monkeypatch):
     heard.clear()
     cuts = segment(tmp_path / "talk.wav", tmp_path / "out", max_duration=4)
     assert 0 < sum(heard) < sentences[-1].end - 9
-    assert [sentence for cut in cuts for sentence in said_in(cut, sentences)] == sentences
+    kept = [sentence for cut in cuts for sentence in said_in(cut, sentences)]
+    assert kept[:2] == sentences[:2] and kept[-4:] == sentences[-4:]
+    assert spans(cuts) == spans(segment(tmp_path / "talk.wav", tmp_path / "unbroken", max_duration=4))
 
 
 def test_a_rerun_does_only_what_is_new_and_keeps_edits(heard, corpus):
@@ -68,12 +71,31 @@ def test_ranks_and_executors_give_the_same_parts(heard, corpus, tmp_path):
     assert list(map(spans, by_ranks.values())) == list(map(spans, on_executor.values()))
 
 
+def test_ranks_may_have_their_own_copies_of_the_audio(heard, corpus, tmp_path):
+    copy = shutil.copytree(corpus, tmp_path / "copy", copy_function=shutil.copy)
+    assert segment(copy, tmp_path / "out", rank=1, world_size=2) is None
+    assert list(segment(corpus, tmp_path / "out", rank=0, world_size=2)) == ["train", "dev"] and len(heard) == 3
+
+
+def test_moved_audio_is_not_heard_again_but_other_samples_are(heard, tmp_path):
+    write_talk(tmp_path / "in/talk.wav", "sky-question", 3)
+    (before,) = segment(tmp_path / "in", tmp_path / "out")
+    heard.clear()
+    moved = (tmp_path / "in").rename(tmp_path / "moved")
+    (after,) = segment(moved, tmp_path / "out")
+    assert not heard and spans([after]) == spans([before]) and after.load_audio().any()
+    write_talk(moved / "talk.wav", 3, "sky-question")
+    assert segment(moved, tmp_path / "out", rank=1, world_size=2) is None  # The recording is the other rank's.
+    (later,) = segment(moved, tmp_path / "out", rank=0, world_size=2)
+    assert later.start > 2
+
+
 def test_bad_recordings_cost_only_themselves_and_the_rest_can_be_used(heard, corpus, tmp_path):
     (corpus / "train/cut off.wav").write_bytes((corpus / "train/a.wav").read_bytes()[:9000])
     shutil.copy(corpus / "dev/b.flac", corpus / "train/turns.flac")
     (corpus / "train/turns.rttm").write_text("0.0,2.5,ann\n")
     printed = run("segment", corpus, tmp_path / "out", "--model", TINY)
-    assert "Kept 0.00 of 0.00 hours" in printed and "s  silence, music or noise" in printed
+    assert re.search(r"Kept 1\d\.\d s of 1\d\.\d s", printed) and "s  silence, music or noise" in printed
     rejected = [json.loads(line) for line in (tmp_path / "out/rejected.jsonl").read_text().splitlines()]
     assert [(each["id"], each["part"]) for each in rejected] == [("cut off", "train"), ("turns", "train")]
     parts = extract(read_corpus(tmp_path / "out").parts, {"fbank": Fbank()}, tmp_path / "data")
