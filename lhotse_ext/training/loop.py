@@ -104,6 +104,7 @@ def train(
         say(f"Done after step {step}, with {dropped} cut(s) dropped from batches. See {folder.checkpoint}.")
         if best and validation and (score := best.restore()):
             say(f"The best model is that of step {score.step}, with a validation word error rate of {score.wer:.2%}.")
+        del stepper  # It holds the process group, whose threads must be able to end.
         return records
 
 

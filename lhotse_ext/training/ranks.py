@@ -11,6 +11,10 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+# Imported any later, as an optimiser would, this holds on to the process group for good. A thread of the group may
+# then still be at work when Python exits, which aborts the process.
+import torch.distributed.nn
+
 from lhotse_ext.errors import ConfigError
 from lhotse_ext.models.devices import choose_device
 from lhotse_samplers.ranks import Rank, find_rank

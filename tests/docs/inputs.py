@@ -139,9 +139,9 @@ def _extracted():
 
 
 def _with_mimi_codes():
-    Path("data/mimi").mkdir(parents=True)
+    Path("data/speech").mkdir(parents=True)
     cuts = (coded(Path.cwd(), name, text, round(12.5 * seconds), slots=32) for name, (seconds, text) in CLIPS.items())
-    CutSet.from_cuts(cuts).to_file("data/mimi/cuts.jsonl.gz")
+    CutSet.from_cuts(cuts).to_file("data/speech/cuts.jsonl.gz")
 
 
 def _recipe(name, write_corpus, *settings):
@@ -169,7 +169,7 @@ FILES = {
     "cuts.jsonl.gz": partial(_manifests, _ljspeech),
     "cuts_source.jsonl.gz": partial(_manifests, _pairs),
     "data/train/cuts.jsonl.gz": _extracted,
-    "data/mimi/cuts.jsonl.gz": _with_mimi_codes,
+    "data/speech/cuts.jsonl.gz": _with_mimi_codes,
     "data/aishell_asr/cuts_train.jsonl.gz": partial(_recipe, "aishell_asr", partial(write_aishell, Path())),
     "data/orpheus_tts/cuts.jsonl.gz": partial(_recipe, "orpheus_tts", _ljspeech),
     "data/speech_to_speech/cuts_source.jsonl.gz": partial(

@@ -86,3 +86,4 @@ if __name__ == "__main__":
         model = new_model(dropout=False)
         run(cuts, folder / "ranks", model, max_cuts=1, shuffle=False, max_steps=max_steps, bad_cuts="skip")
     torch.distributed.destroy_process_group()
+    assert not any("gloo" in name.read_text() for name in Path("/proc/self/task").glob("*/comm"))
