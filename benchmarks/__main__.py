@@ -55,6 +55,7 @@ def main() -> None:
         "segmenting": passed_on("digits", "ljspeech"),
         "sampling": passed_on("lhotse2"),
         "scoring": passed_on("digits", "ljspeech"),
+        "whisper_drift": [f"--corpus={options.ljspeech}"] if options.ljspeech else [],
     }
     os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"  # They would break up the tables.
     failed = []
