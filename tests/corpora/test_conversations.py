@@ -87,6 +87,24 @@ def test_rows_that_cannot_be_learnt_are_rejected_by_name(read):
     assert [cause in each.reason for cause, each in zip(expected, corpus.rejected, strict=True)] == [True] * 10
 
 
+@pytest.mark.parametrize(
+    ("question", "choices", "answer", "asked"),
+    [
+        ("Who?", ["Ann", "Bob"], "Bob", "Who?\nA. Ann\nB. Bob"),
+        ("Ann or Bob?", ["Ann", "Bob"], "B", "Ann or Bob?\nA. Ann\nB. Bob"),
+        ("How many?", [1, 2], 2, "How many?\nA. 1\nB. 2"),
+        ("Who?", ["(A) Ann", "(B) Bob"], "(B) Bob", "Who?\n(A) Ann\n(B) Bob"),
+        ("Who? (a) Ann (b) Bob", ["Ann", "Bob"], "b", "Who? (a) Ann (b) Bob"),
+        ("Who?", "Ann / Bob", "Bob", "Who?\nAnn / Bob"),
+    ],
+)
+def test_a_question_gets_its_choices(read, question, choices, answer, asked):
+    row = {"audio": "a1.wav", "question": question, "choices": choices, "answer": answer}
+    corpus = read(jsonl([row, row | {"question": "Which?", "choices": ["Ann", "Bob"], "answer": 1}]))
+    assert [cut.messages for cut in corpus.parts[""]] == [turns(asked, str(answer))]
+    assert "from 0 or from 1" in corpus.rejected[0].reason
+
+
 def test_columns_are_named_where_there_is_doubt(read):
     table = "file,prompt,question,answer\na1,Listen well.,Who speaks?,Ann\n"
     with pytest.raises(DataError, match="--column instruction="):

@@ -25,6 +25,8 @@ _INSTRUCTION = re.compile(r"(text|user)?(instruction|prompt|question|query|reque
 _ANSWER = re.compile(r"(text)?(answer|response|output|reply|assistant|completion|target)s?(text)?")
 _NUMBERED = re.compile(r"(audio|wav|speech|clip|file)(_?(path|file))?_?[2-9b](_(path|file))?", re.IGNORECASE)
 _HISTORY = re.compile("history")
+_CHOICES = re.compile("(answer)?(choices|options)")
+_LABEL = re.compile(r"\(?[A-Za-z1][.):]\s")
 _SYSTEM = re.compile(r"system(prompt|message|instruction)?")
 
 
@@ -39,6 +41,8 @@ class ChatColumns:
     system: Sequence[str] = ()
     #: Holds the exchanges before the instruction, as LLaMA-Factory writes them.
     history: Sequence[str] = ()
+    #: The options of a question, which are added to it.
+    choices: Sequence[str] = ()
     #: Columns such as ``audio2``. A row that fills one is about several recordings.
     further_audio: Sequence[str] = ()
     #: Whether the corpus has answers. One that has none serves to ask a model.
@@ -47,7 +51,7 @@ class ChatColumns:
     @property
     def names(self) -> set[str]:
         """All these columns."""
-        return {*self.messages, *self.instruction, *self.answer, *self.system, *self.history}
+        return {*self.messages, *self.instruction, *self.answer, *self.system, *self.history, *self.choices}
 
     def read(self, values: Mapping[str, Any], has_transcript: bool = False) -> Messages | None:
         """A row's conversation. Beside a transcript it may have none.
@@ -71,6 +75,8 @@ class ChatColumns:
             if not answer and (self.has_answers or not instruction):
                 column = next(iter([*self.answer, *self.messages, *self.instruction]))
                 raise DataError(f"the column {column!r} is empty. Fill it in.")
+            for column in self.choices:
+                instruction = _with_choices(instruction, values.get(column), answer)
             messages = exchange(instruction, answer, system, next(map(values.get, self.history), None))
         if self.has_answers:
             check_answered(messages)
@@ -115,9 +121,9 @@ def find_chat(
                 f"{path}: the {role} could be in column {' or '.join(map(repr, columns))}. "
                 f"Choose one with --column {role}=NAME."
             )
-    system, history = named("system", _SYSTEM), named("history", _HISTORY)
+    system, history, choices = named("system", _SYSTEM), named("history", _HISTORY), named("choices", _CHOICES)
     further = [column for column in files if _NUMBERED.fullmatch(column)]
-    chat = ChatColumns(messages, instruction, answer, system, history, further, has_answers=False)
+    chat = ChatColumns(messages, instruction, answer, system, history, choices, further, has_answers=False)
     return replace(chat, has_answers=bool(answer) or any(_has_answer(chat, row) for row in rows))
 
 
@@ -155,6 +161,18 @@ def named_recordings(values: Mapping[str, Any]) -> list[str]:
     return [name for column in values if holds_messages(column, values) for name in recordings_in(values[column])]
 
 
+def _with_choices(question: str, cell: Any, answer: str) -> str:
+    """The question, and under it its options unless it lists them itself. Those of a list get letters."""
+    options = [_typed(each) for each in (cell if isinstance(cell, list) else [cell])]
+    if not any(options) or all(re.search(rf"[.):]\s{re.escape(each)}(?!\w)", question) for each in options):
+        return question
+    if isinstance(cell, list) and not _LABEL.match(options[0]):
+        if answer.isdecimal() and answer not in options:
+            raise DataError(f"the answer {answer} may count the choices from 0 or from 1. Give its text or its letter.")
+        options = [f"{chr(ord('A') + number)}. {each}" for number, each in enumerate(options)]
+    return "\n".join([question, *options]).strip()
+
+
 def _joined(values: Mapping[str, Any], columns: Sequence[str]) -> str:
     """The filled cells as they were typed, line breaks included, each a paragraph."""
     cells = []
@@ -163,6 +181,9 @@ def _joined(values: Mapping[str, Any], columns: Sequence[str]) -> str:
         if isinstance(value, list) and len(value) > 1:
             raise DataError(f"{column!r} holds a list of {len(value)}. Give each its own row.")
         value = next(iter(value), None) if isinstance(value, list) else value
-        if value is not None and value == value:  # NaN is an empty cell.
-            cells.append(str(value).strip())
+        cells.append(_typed(value))
     return "\n\n".join(dict.fromkeys(filter(None, cells)))
+
+
+def _typed(value: Any) -> str:
+    return str(value).strip() if value is not None and value == value else ""  # NaN is an empty cell.
