@@ -87,6 +87,10 @@ class Planner:
             clips += [clip] if clip else []
         return clips[::-1]
 
+    def distrust(self, step: int) -> None:
+        """Let no clip begin or end in the pause that lies at this step."""
+        self._edges = [pause for pause in self._edges if not pause.start <= step <= pause.end]
+
     def left_out(self, clips: Sequence[Clip], end: int) -> Iterator[tuple[int, int, Loss]]:
         """The stretches before ``end`` that are in no clip, each with the reason."""
         section, rest = self._section, np.ones(end, bool)

@@ -46,8 +46,8 @@ class _Units:
     """
 
     def __init__(self, words: Iterator[str]) -> None:
-        units = list(map(_units_of, words))
-        self.codes = np.fromiter(chain.from_iterable(units), np.int64)
+        units = list(map(units_of, words))
+        self.codes = np.fromiter(map(hash, chain.from_iterable(units)), np.int64)
         self.starts = np.cumsum([0, *map(len, units)])
 
     def word_at(self, unit: int) -> int | None:
@@ -202,13 +202,13 @@ def _letters(text: str) -> str:
 
 
 @lru_cache(1 << 16)
-def _units_of(word: str) -> tuple[int, ...]:
+def units_of(word: str) -> tuple[str, ...]:
     """English gets one spelling for each word and number. Both sides do, so that does other languages no harm."""
     letters = _letters(word)
     if letters.isascii() and letters.isalpha():
         plain = _letters(normalise(re.sub(r"[^a-z-]", "", word.lower()), "en")) or letters
         letters = "1" if plain == "one" else plain
-    return tuple(map(hash, re.findall(r"\d|\D+", letters) or [word]))
+    return tuple(re.findall(r"\d|\D+", letters) or [word])
 
 
 def _seeds(codes: np.ndarray) -> np.ndarray:

@@ -2,7 +2,7 @@
 
 1. Find the section's speech and pauses (:mod:`.pauses`).
 2. Hear its words, with their times (:mod:`.hearing`), and find them in the text if there is one (:mod:`.script`).
-3. Choose the clips (:mod:`.clips`).
+3. Choose the clips (:mod:`.clips`), and with a text, hear each by itself (:mod:`.checking`).
 4. Write down the clips and where to go on (:mod:`.outcomes`).
 """
 
@@ -15,6 +15,7 @@ from pathlib import Path
 
 from lhotse_ext.errors import ConfigError, DataError
 from lhotse_ext.models.vad import SpeechDetector
+from lhotse_ext.segmentation.checking import checked_clips
 from lhotse_ext.segmentation.clips import Clip, Planner, mean_log_probability
 from lhotse_ext.segmentation.hearing import Hearing
 from lhotse_ext.segmentation.listener import Listener, Word
@@ -111,7 +112,8 @@ class Segmenter:
         turns = [Turn(each.start - offset, each.end - offset, each.speaker) for each in source.turns]
         planner = Planner(section, words, script, [each for each in turns if each.end > 0], limits)
 
-        clips, end = planner.clips(), section.steps
+        clips = checked_clips(planner, section, self._listener.transcribe) if script else planner.clips()
+        end = section.steps
         if not is_last:
             end, outcome.is_between_words = _where_to_go_on(section, clips)
             clips = [clip for clip in clips if clip.end <= end]

@@ -1,32 +1,40 @@
-"""Choosing clips beside a place where the text has more than Whisper wrote. The sound and the words are given."""
+"""Choosing clips where Whisper has missed a word of the text, or misplaced it. The sound and the words are given."""
 
 from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
+from lhotse_ext.segmentation.checking import checked_clips, ends_that_differ
 from lhotse_ext.segmentation.clips import Planner
 from lhotse_ext.segmentation.listener import Word
 from lhotse_ext.segmentation.pauses import STEP_SAMPLES, Section
 from lhotse_ext.segmentation.script import Script
 
 
-def planned(text, sound, places):
+def planned(text, sound, places, longest=1000, heard=None):
     """The texts of the clips.
 
     :param sound: a character for each 0.4 s: a space for silence, ``w`` for a word that Whisper wrote, and ``m`` for
         one that it missed.
     :param places: the number in the text of each word that it wrote.
+    :param heard: what it writes for each clip by itself, in turn.
     """
     loud = np.repeat([each != " " for each in sound], 40 * STEP_SAMPLES)
     samples = np.random.default_rng(0).normal(size=len(loud)) * np.where(loud, 0.1, 1e-4)
     detector = SimpleNamespace(frame_length=STEP_SAMPLES, probabilities=lambda _: loud[::STEP_SAMPLES])
     script, starts = Script(text), [40 * number + 5 for number, each in enumerate(sound) if each == "w"]
+    window = SimpleNamespace(language="en")
     words = [
-        Word(script.written(range(place, place + 1)), start, start + 2, [0], None, range(place, place + 1))
+        Word(script.written(range(place, place + 1)), start, start + 2, [0], window, range(place, place + 1))
         for start, place in zip(starts, places, strict=True)
     ]
-    clips = Planner(Section(samples, detector), words, script, [], (10, 1000)).clips()
+    planner = Planner(section := Section(samples, detector), words, script, [], (10, longest))
+
+    def transcribe(pieces, languages):
+        return [SimpleNamespace(text=heard.pop(0)) for _ in pieces]
+
+    clips = checked_clips(planner, section, transcribe) if heard else planner.clips()
     return ["".join(word.text for word in clip.words).strip() for clip in clips]
 
 
@@ -46,3 +54,24 @@ def test_a_heading_costs_no_speech_but_a_few_words_in_a_sentence_do():
     assert planned("It ended. CHAPTER II We left.", " w w w w ", [0, 1, 4, 5]) == ["It ended.", "We left."]
     assert planned("It ended at last. We left.", " w w w w ", [0, 1, 4, 5]) == ["It ended", "We left."]
     assert planned("It ended and so we left.", " w w w w ", [0, 1, 4, 5]) == ["It", "left."]
+
+
+def test_an_edge_that_proves_wrong_gives_way_to_another():
+    given = "One two. Three four", " w w w w ", range(4), 260
+    assert planned(*given, heard=["1, 2", "3, 4"]) == ["One two.", "Three four"]
+    assert planned(*given, heard=["1", "2, 3, 4", "1, 2, 3", "4"]) == ["One two. Three", "four"]
+    assert planned(*given, heard=["Nothing that the text has, at any time."] * 9) == []
+
+
+@pytest.mark.parametrize(
+    ("written", "heard", "ends"),
+    [
+        ("six eight one six.", "6 8 1", [1]),
+        ("the egg", "Boil the egg.", [0]),
+        ("a blue sky is", "Blue sky.", [0, 1]),
+        ("four zero three", "For 0, 3", []),
+        ("woodcutters of 1455", "Wood cutters of fourteen 55", []),
+    ],
+)
+def test_only_a_word_too_many_or_too_few_makes_an_edge_wrong(written, heard, ends):
+    assert ends_that_differ(written, heard) == ends

@@ -1,0 +1,64 @@
+"""Hearing each clip by itself, to see that its text begins and ends where its audio does.
+
+Whisper's time for a short word or a number may lie in the word beside it, and so on the wrong side of an edge.
+"""
+
+from collections.abc import Callable, Sequence
+from itertools import pairwise
+
+import numpy as np
+from rapidfuzz.distance import Levenshtein
+
+from lhotse_ext.alignment.aligner import word_edges
+from lhotse_ext.segmentation.clips import Clip, Planner
+from lhotse_ext.segmentation.pauses import STEP_SAMPLES, Loss, Section
+from lhotse_ext.segmentation.script import units_of
+from lhotse_ext.transcription import Transcript
+from lhotse_ext.transcription.transcriber import in_windows
+
+_MOST_PLANS = 3
+
+_Transcribe = Callable[[Sequence[np.ndarray], Sequence[str]], list[Transcript]]
+
+
+def checked_clips(planner: Planner, section: Section, transcribe: _Transcribe) -> list[Clip]:
+    """The planner's clips. Where an edge proves wrong, it plans again without that one."""
+    wrong_edges: dict[tuple[int, int], list[int]] = {}  # For each clip that has been heard, by its start and end.
+    for _ in range(_MOST_PLANS):
+        clips = planner.clips()
+        new = [clip for clip in clips if (clip.start, clip.end) not in wrong_edges]
+        for clip, heard in zip(new, _texts(new, section, transcribe), strict=True):
+            ends = ends_that_differ("".join(word.text for word in clip.words), heard)
+            wrong_edges[clip.start, clip.end] = [(clip.start, clip.end)[end] for end in ends]
+        if not (steps := [step for clip in new for step in wrong_edges[clip.start, clip.end]]):
+            break
+        for step in steps:
+            planner.distrust(step)
+            section.lose(step - 1, step + 1, Loss.NOT_IN_TEXT)  # This is the reason if no clip comes to span it.
+    return [clip for clip in clips if not wrong_edges[clip.start, clip.end]]
+
+
+def ends_that_differ(written: str, heard: str) -> list[int]:
+    """0 for the start and 1 for the end, if the texts are more alike without the last word of one of them there."""
+    ours, theirs = (
+        [unit for first, last in pairwise(word_edges(text, by_character=True)) for unit in units_of(text[first:last])]
+        for text in (written, heard)
+    )
+
+    def distances(first: list[str], second: list[str]) -> np.ndarray:
+        """By words alone, a word written as two would seem one too many. By letters alone, so would "for" for 4."""
+        return np.array([Levenshtein.distance(first, second), Levenshtein.distance("".join(first), "".join(second))])
+
+    whole = distances(ours, theirs)
+    return [
+        end
+        for end, rest in enumerate((slice(1, None), slice(-1)))
+        if all(distances(ours[rest], theirs) < whole) or all(distances(ours, theirs[rest]) < whole)
+    ]
+
+
+def _texts(clips: list[Clip], section: Section, transcribe: _Transcribe) -> list[str]:
+    pieces = [in_windows(section.samples[clip.start * STEP_SAMPLES : clip.end * STEP_SAMPLES]) for clip in clips]
+    languages = [clip.words[0].window.language for clip, own in zip(clips, pieces, strict=True) for _ in own]
+    transcripts = iter(transcribe([piece for own in pieces for piece in own], languages))
+    return [" ".join(next(transcripts).text for _ in own) for own in pieces]
