@@ -30,10 +30,12 @@ TOLERANCE = 0.03
 USUAL, FLUENT = (0.02, 1.0), (0.02, 0.02)
 #: The suffix, the noise in dB under the speech, and the sentences that music precedes.
 CONDITIONS = [(".wav", None, (0, 7)), (".mp3", 25, (5,)), (".m4a", 15, (9,))]
+# It reads its own peak from /proc, since getrusage would give at least that of the process which started it.
 PEAK_MEMORY = """
-import resource, sys, lhotse_ext
+import sys, lhotse_ext
+from benchmarks.bookkeeping import peak_bytes
 lhotse_ext.segment(*sys.argv[1:3], model=sys.argv[3], progress=False)
-print(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss)
+print(peak_bytes())
 """
 
 
@@ -209,7 +211,7 @@ def memory(options, scratch):
         folder = scratch / f"memory-{times}{suffix}"
         known.write_audio(folder / f"talk{suffix}", samples, times)
         command = [sys.executable, "-c", PEAK_MEMORY, folder, f"{folder}-out", "openai/whisper-tiny"]
-        return f"{int(subprocess.run(command, check=True, stdout=subprocess.PIPE).stdout) / 1024:,.0f} MB"
+        return f"{int(subprocess.run(command, check=True, stdout=subprocess.PIPE).stdout) / 1e6:,.0f} MB"
 
     rows = ([suffix[1:].upper(), peak(suffix, 1), peak(suffix, 12)] for suffix, _, _ in CONDITIONS)
     print_table(["Peak memory with whisper-tiny", "10 minutes", "2 hours"], rows)
