@@ -10,6 +10,7 @@ from functools import partial
 from pathlib import Path
 
 import jiwer
+import soxr
 from lhotse import CutSet, Recording, SupervisionSegment
 from whisper.normalizers import EnglishTextNormalizer
 
@@ -26,7 +27,7 @@ def ours(model: str) -> Callable[[CutSet], float]:
 
 
 def by_transformers(name: str) -> Callable[[CutSet], float]:
-    """Like ``score``, it loads the model in each call."""
+    """Like ``score``, it loads the model in each call and resamples with soxr. Another filter changes unsure words."""
     from transformers import WhisperForConditionalGeneration, WhisperProcessor, logging
 
     logging.set_verbosity_error()
@@ -34,7 +35,7 @@ def by_transformers(name: str) -> Callable[[CutSet], float]:
 
     def word_error_rate(cuts: CutSet) -> float:
         processor, model = WhisperProcessor.from_pretrained(name), WhisperForConditionalGeneration.from_pretrained(name)
-        clips, heard = [cut.resample(16000).load_audio()[0] for cut in cuts], []
+        clips, heard = [soxr.resample(cut.load_audio()[0], cut.sampling_rate, 16000) for cut in cuts], []
         for first in range(0, len(clips), BATCH):
             inputs = processor(clips[first : first + BATCH], sampling_rate=16000, return_tensors="pt")
             tokens = model.float().generate(inputs.input_features, language="en")
@@ -51,7 +52,8 @@ def prepared(corpus: str | Path, folder: Path) -> CutSet:
 
 
 def digits(folder: str) -> CutSet:
-    cuts = [Recording.from_file(path).to_cut() for path in sorted(Path(folder).rglob("*.wav"))[:MOST_CLIPS]]
+    paths = sorted(Path(folder).rglob("*.wav"))
+    cuts = [Recording.from_file(path).to_cut() for path in paths[:: -(-len(paths) // MOST_CLIPS)]]
     for cut in cuts:
         cut.supervisions = [SupervisionSegment(cut.id, cut.recording_id, 0, cut.duration, text=cut.recording_id[0])]
     return CutSet(cuts)
