@@ -4,6 +4,7 @@ import gzip
 import json
 import re
 import shutil
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -61,10 +62,13 @@ def test_a_rerun_does_only_what_is_new_and_keeps_edits(heard, corpus):
     assert spans(segment(corpus / "train", out)) == spans(cuts)
 
 
-def test_ranks_and_worker_processes_give_the_same_parts(heard, corpus, tmp_path):
+def test_ranks_executors_and_worker_processes_give_the_same_parts(heard, corpus, tmp_path):
     assert segment(corpus, tmp_path / "ranks", rank=1, world_size=2) is None
     by_ranks = segment(corpus, tmp_path / "ranks", rank=0, world_size=2)
     assert len(heard) == 3 and list(by_ranks) == ["train", "dev"]
+    with ThreadPoolExecutor(1) as executor:
+        on_executor = segment(corpus, tmp_path / "executor", executor=executor)
+    assert list(map(spans, by_ranks.values())) == list(map(spans, on_executor.values()))
     by_workers = segment(corpus, tmp_path / "workers", model=TINY, num_jobs=2)
     assert list(map(spans, by_ranks.values())) == list(map(spans, by_workers.values()))
 
