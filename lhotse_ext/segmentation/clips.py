@@ -25,6 +25,7 @@ _MOST_PADDING = 50  # To reach the least duration.
 _TURN_ROUNDING, _TURN_REACH = 3, 50
 _FEW_WORDS = 3
 _SLIPPED = 25  # A short word that ends so soon after the one before it may have been squeezed in there.
+_LEAST_ROOM = 10  # No word is said in less sound.
 _ONSET, _TAIL = 20, 50  # The most sound of its own that a word usually has before its letters, and after them.
 _SENTENCE_END = re.compile(r"(?<!\b(?:Mr|Ms|Dr|St))(?<!\bMrs)[.?!\u2026\u3002\uff01\uff1f\u061f\u06d4\u0964]\W*$")
 _CLAUSE_END = re.compile(r"[,;:\u2013\u2014\u3001\uff0c\uff1b\uff1a\u060c]\W*$")
@@ -61,6 +62,7 @@ class Planner:
             if not word.place:
                 section.lose(word.start, word.end, Loss.NOT_IN_TEXT)
         self._spoken = np.cumsum([0, *(section.speech & ~section.quiet)])
+        self._move_slipped_words()
         self._starts = [word.start for word in words]
         self._edges = [pause for pause in section.pauses if pause.is_edge and not self._is_in_doubt(pause)]
         for word in self._beside_missed_words():
@@ -149,6 +151,16 @@ class Planner:
         if _CLAUSE_END.search(before) or _SENTENCE_END.search(before):
             return cost + _AFTER_A_CLAUSE
         return cost + (_INSIDE_A_CLAUSE if pause.is_gap else _WITHOUT_A_MARK)
+
+    def _move_slipped_words(self) -> None:
+        """Put a sentence's short first word after the gap that it was placed before, if only there it has room."""
+        for earlier, word, later in zip(self._words, self._words[1:], self._words[2:], strict=False):
+            if word.leans_forward and _SENTENCE_END.search(earlier.text):
+                gaps = [pause for pause in self._section.pauses_in(word.start, later.start) if pause.is_gap]
+                if len(gaps) == 1 and gaps[0].end < later.start:
+                    before, after = self._sound(earlier.end, gaps[0].start), self._sound(gaps[0].end, later.start)
+                    if before < _LEAST_ROOM <= after:
+                        word.start, word.end = gaps[0].end, later.start
 
     def _is_in_doubt(self, pause: Pause) -> bool:
         """Whether it is not known on which side of the pause the word before it is said."""

@@ -43,8 +43,7 @@ def test_a_killed_run_goes_on_inside_a_recording(heard, tmp_path, monkeypatch):
     heard.clear()
     cuts = segment(tmp_path / "talk.wav", tmp_path / "out", max_duration=4)
     assert 0 < sum(heard) < sentences[-1].end - 9
-    kept = [sentence for cut in cuts for sentence in said_in(cut, sentences)]
-    assert kept[:2] == sentences[:2] and kept[-4:] == sentences[-4:]
+    assert [sentence for cut in cuts for sentence in said_in(cut, sentences)] == sentences
     assert spans(cuts) == spans(segment(tmp_path / "talk.wav", tmp_path / "unbroken", max_duration=4))
 
 
