@@ -12,6 +12,18 @@ from lhotse_ext.segmentation.pauses import STEP_SAMPLES, Section
 from lhotse_ext.segmentation.script import Script
 
 
+def section_of(sound):
+    """Noise and silence, with a character for each 0.4 s."""
+    loud = np.repeat([each != " " for each in sound], 40 * STEP_SAMPLES)
+    samples = np.random.default_rng(0).normal(size=len(loud)) * np.where(loud, 0.1, 1e-4)
+    detector = SimpleNamespace(frame_length=STEP_SAMPLES, probabilities=lambda _: loud[::STEP_SAMPLES])
+    return Section(samples, detector)
+
+
+def texts_of(clips):
+    return ["".join(word.text for word in clip.words).strip() for clip in clips]
+
+
 def planned(text, sound, places, longest=1000, heard=None):
     """The texts of the clips.
 
@@ -20,22 +32,18 @@ def planned(text, sound, places, longest=1000, heard=None):
     :param places: the number in the text of each word that it wrote.
     :param heard: what it writes for each clip by itself, in turn.
     """
-    loud = np.repeat([each != " " for each in sound], 40 * STEP_SAMPLES)
-    samples = np.random.default_rng(0).normal(size=len(loud)) * np.where(loud, 0.1, 1e-4)
-    detector = SimpleNamespace(frame_length=STEP_SAMPLES, probabilities=lambda _: loud[::STEP_SAMPLES])
     script, starts = Script(text), [40 * number + 5 for number, each in enumerate(sound) if each == "w"]
     window = SimpleNamespace(language="en")
     words = [
         Word(script.written(range(place, place + 1)), start, start + 2, [0], window, range(place, place + 1))
         for start, place in zip(starts, places, strict=True)
     ]
-    planner = Planner(section := Section(samples, detector), words, script, [], (10, longest))
+    planner = Planner(section := section_of(sound), words, script, [], (10, longest))
 
     def transcribe(pieces, languages):
         return [SimpleNamespace(text=heard.pop(0)) for _ in pieces]
 
-    clips = checked_clips(planner, section, transcribe) if heard else planner.clips()
-    return ["".join(word.text for word in clip.words).strip() for clip in clips]
+    return texts_of(checked_clips(planner, section, transcribe) if heard else planner.clips())
 
 
 @pytest.mark.parametrize(
@@ -54,6 +62,19 @@ def test_a_heading_costs_no_speech_but_a_few_words_in_a_sentence_do():
     assert planned("It ended. CHAPTER II We left.", " w w w w ", [0, 1, 4, 5]) == ["It ended.", "We left."]
     assert planned("It ended at last. We left.", " w w w w ", [0, 1, 4, 5]) == ["It ended", "We left."]
     assert planned("It ended and so we left.", " w w w w ", [0, 1, 4, 5]) == ["It", "left."]
+
+
+@pytest.mark.parametrize(
+    ("first", "later", "expected"),
+    [(40, 140, ["Go.", "A dog"]), (40, 125, []), (0, 140, ["Go. A", "dog"])],
+    ids=["only after it", "on neither side", "on both sides"],
+)
+def test_a_short_first_word_crosses_a_gap_if_it_has_room(first, later, expected):
+    window = SimpleNamespace(language="en")
+    times = {"Go. ": (first, first + 35), "A ": (77, 79), "dog": (later, 150)}
+    words = [Word(text, start, end, [0], window) for text, (start, end) in times.items()]
+    planner = Planner(section_of("ww w "), words, None, [], (10, 120))
+    assert texts_of(planner.clips()) == expected
 
 
 def test_an_edge_that_proves_wrong_gives_way_to_another():
