@@ -1,7 +1,8 @@
 """What ``extract`` costs around a model that takes no time: ``python -m benchmarks.around_the_model``.
 
-The model gives as many bytes as the large Whisper. All times are CPU seconds, of every thread. To measure another
-version, put its ``lhotse_ext`` first on the path.
+The model gives as many bytes as the large Whisper. All times are CPU seconds, of every thread. Each is the least of the
+rounds, because a virtual machine can take several times as long to write into memory that it had handed back to its
+host. To measure another version, put its ``lhotse_ext`` first on the path.
 """
 
 import argparse
@@ -13,7 +14,6 @@ import time
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
-from statistics import median
 
 import numpy as np
 import soundfile
@@ -94,19 +94,27 @@ def measure(name: str, count: int, rounds: int) -> list[str]:
         manifest, durations = write_corpus(folder, count, suffix, rate)
         files = sorted(folder.glob(f"*.{suffix}"))
         works = partial(bare_loop, files), partial(whole_extraction, manifest), partial(writer_alone, durations)
-        times = [[cpu_seconds(work, folder / "out") for work in works] for _ in range(rounds + 1)][1:]
-    bare, ours, writer = (f"{sum(durations) / median(each):,.0f}x" for each in zip(*times, strict=True))
-    return [name, bare, ours, f"**{median(each[1] / each[0] for each in times):.2f}**", writer]
+        times = np.array([[cpu_seconds(work, folder / "out") for work in works] for _ in range(rounds)])
+    bare, ours, writer = (f"{sum(durations) / least:,.0f}x" for least in times.min(0))
+    whole, *halves = (part[:, 1].min() / part[:, 0].min() for part in (times, times[::2], times[1::2]))
+    return [name, bare, ours, f"**{whole:.2f}**", " and ".join(f"{half:.2f}" for half in halves), writer]
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--clips", type=int, default=1000)
-    parser.add_argument("--rounds", type=int, default=5, help="after one that warms up")
+    parser.add_argument("--rounds", type=int, default=12)
     options = parser.parse_args()
     print(machine())
     print_table(
-        ["Clips", "A bare loop", "`extract`", "Its CPU time to the loop's", "The writer alone"],
+        [
+            "Clips",
+            "A bare loop",
+            "`extract`",
+            "Its CPU time to the loop's",
+            "In odd and even rounds",
+            "The writer alone",
+        ],
         (measure(name, options.clips, options.rounds) for name in CORPORA),
     )
 
