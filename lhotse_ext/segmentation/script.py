@@ -182,9 +182,7 @@ class Script:
         if (likeness := self._likeness(piece, words)) == 1:
             return True
         language = heard.transcript.language
-        if re.search(r"\d", said + written) and _letters(normalise(said, language)) == _letters(
-            normalise(written, language)
-        ):
+        if re.search(r"\d", said + written) and _one_spelling(said, language) == _one_spelling(written, language):
             return True
         doubt = heard.doubt(words, piece.heard.start, piece.heard.stop, _in_style_of(said, written))
         return doubt <= (_MOST_DOUBT_IF_ALIKE if likeness >= _ALIKE else _MOST_DOUBT)
@@ -195,6 +193,11 @@ def _in_style_of(said: str, written: str) -> str:
     (opening, own, closing), (_, words, _) = (_AROUND_LETTERS.findall(each)[0] for each in (said, written))
     words = words.lower() if words.isupper() else words
     return f"{opening}{words[:1].upper() if own[:1].isupper() else words[:1]}{words[1:]}{closing}"
+
+
+def _one_spelling(text: str, language: str) -> str:
+    """The letters, with one way to write each number. Words in brackets count, though the normaliser drops them."""
+    return _letters(normalise(re.sub(r"[(\[<]", " ", text), language))
 
 
 def _letters(text: str) -> str:

@@ -64,6 +64,17 @@ def test_words_that_differ_have_no_place(said, expected):
     assert matched(TEXT, said) == expected
 
 
+@pytest.mark.parametrize("unsaid", ["1455 (or so),", "1455,[12]", "1455 (Mainz, vol. 2),", "1455, [00:14:05]"])
+def test_words_in_brackets_beside_a_number_must_be_said_too(unsaid):
+    found = matched(f"The Bible of about {unsaid} has never been surpassed.", "The Bible of about 1455 has never been")
+    assert found.startswith("The Bible of about") and unsaid not in found
+
+
+def test_a_number_in_brackets_may_be_said_in_words():
+    written = "The Bible (of 1200) has never been"
+    assert matched(written, "The Bible of twelve hundred has never been") == written
+
+
 def test_what_whisper_has_only_misheard_stays():
     assert matched(TEXT, "A quick brown box jumps over the lazy bog", doubt=1) == TEXT[9:53]
 
