@@ -2,6 +2,7 @@
 
 import heapq
 import json
+import math
 import os
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -27,9 +28,8 @@ from lhotse_ext.files import user_path
 from lhotse_ext.store.manifests import checked_cuts
 from lhotse_ext.store.parts import split_of
 from lhotse_ext.text.languages import known_language
-from lhotse_ext.transcription import DEFAULT_MODEL, ErrorCounts, Transcriber, Transcript
+from lhotse_ext.transcription import DEFAULT_MODEL, ErrorCounts, Transcriber
 from lhotse_ext.transcription.errors import count_errors
-from lhotse_ext.transcription.transcriber import in_windows
 
 _FORMAT = 1
 _WINDOW_SECONDS = Transcriber.max_samples / Transcriber.sampling_rate
@@ -185,7 +185,7 @@ class _Clip(NamedTuple):
     part: str
     reference: str
     language: str | None
-    windows: list[np.ndarray]
+    samples: np.ndarray
 
 
 def _as_corpus(corpus: Any, options: CorpusOptions | None) -> Corpus:
@@ -246,9 +246,7 @@ def _read(part: str, cut: Cut, language: str | None, result: Score) -> Iterator[
             result.reject(Rejection(clip.id, audio_error(clip, error), part or None))
             continue
         own = {known_language(each.language) for each in transcribed(clip)}
-        yield _Clip(
-            clip.id, part, reference, own.pop() if len(own) == 1 and not language else None, in_windows(samples)
-        )
+        yield _Clip(clip.id, part, reference, own.pop() if len(own) == 1 and not language else None, samples)
 
 
 def _stretches(cut: Cut) -> Iterator[Cut]:
@@ -267,20 +265,14 @@ def _next_batch(clips: Iterator[_Clip], size: int) -> list[_Clip]:
     batch, windows = [], 0
     for clip in islice(clips, size):
         batch.append(clip)
-        if (windows := windows + len(clip.windows)) >= size:
+        if (windows := windows + math.ceil(len(clip.samples) / Transcriber.max_samples)) >= size:
             break
     return batch
 
 
 def _scored(clips: Sequence[_Clip], transcriber: Transcriber) -> Iterator[ScoredClip]:
-    windows = [window for clip in clips for window in clip.windows]
-    transcripts = iter(transcriber.transcribe(windows, [clip.language for clip in clips for _ in clip.windows]))
-    for clip in clips:
-        heard: list[Transcript] = list(islice(transcripts, len(clip.windows)))
-        # Whisper writes something even for silence. In a clip of its own that is an error, but not in a long pause.
-        heard = [each for each in heard if not each.is_silence] or heard[:1]
-        text = " ".join(each.text for each in heard)
-        [(language, _)] = Counter(each.language for each in heard).most_common(1)
+    heard = transcriber.transcribe_long([clip.samples for clip in clips], [clip.language for clip in clips])
+    for clip, (text, language) in zip(clips, heard, strict=True):
         errors = count_errors(clip.reference, text, language)
         yield ScoredClip(clip.id, clip.part, clip.reference, text, language, errors)
 

@@ -13,12 +13,11 @@ from lhotse_ext.alignment.aligner import word_edges
 from lhotse_ext.segmentation.clips import Clip, Planner
 from lhotse_ext.segmentation.pauses import STEP_SAMPLES, Loss, Section
 from lhotse_ext.segmentation.script import units_of
-from lhotse_ext.transcription import Transcript
-from lhotse_ext.transcription.transcriber import in_windows
+from lhotse_ext.transcription.transcriber import JoinedTranscript
 
 _MOST_PLANS = 3
 
-_Transcribe = Callable[[Sequence[np.ndarray], Sequence[str]], list[Transcript]]
+_Transcribe = Callable[[Sequence[np.ndarray], Sequence[str]], list[JoinedTranscript]]
 
 
 def checked_clips(planner: Planner, section: Section, transcribe: _Transcribe) -> list[Clip]:
@@ -58,7 +57,5 @@ def ends_that_differ(written: str, heard: str) -> list[int]:
 
 
 def _texts(clips: list[Clip], section: Section, transcribe: _Transcribe) -> list[str]:
-    pieces = [in_windows(section.samples[clip.start * STEP_SAMPLES : clip.end * STEP_SAMPLES]) for clip in clips]
-    languages = [clip.words[0].window.language for clip, own in zip(clips, pieces, strict=True) for _ in own]
-    transcripts = iter(transcribe([piece for own in pieces for piece in own], languages))
-    return [" ".join(next(transcripts).text for _ in own) for own in pieces]
+    audio = [section.samples[clip.start * STEP_SAMPLES : clip.end * STEP_SAMPLES] for clip in clips]
+    return [each.text for each in transcribe(audio, [clip.words[0].window.language for clip in clips])]

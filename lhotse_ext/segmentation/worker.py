@@ -112,7 +112,7 @@ class Segmenter:
         turns = [Turn(each.start - offset, each.end - offset, each.speaker) for each in source.turns]
         planner = Planner(section, words, script, [each for each in turns if each.end > 0], limits)
 
-        clips = checked_clips(planner, section, self._listener.transcribe) if script else planner.clips()
+        clips = checked_clips(planner, section, self._listener.transcribe_long) if script else planner.clips()
         end = section.steps
         if not is_last:
             end, outcome.is_between_words = _where_to_go_on(section, clips)

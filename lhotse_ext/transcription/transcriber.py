@@ -2,9 +2,11 @@
 
 import os
 import zlib
+from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from itertools import islice
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
@@ -48,6 +50,13 @@ class Transcript:
     def is_silence(self) -> bool:
         """Whether the text was written over no speech, by openai-whisper's rule."""
         return self.no_speech_probability > MOST_NO_SPEECH and self.mean_log_probability < LEAST_LOG_PROBABILITY
+
+
+class JoinedTranscript(NamedTuple):
+    """What Whisper heard in all the windows of a clip, and the language of most of them."""
+
+    text: str
+    language: str
 
 
 class Transcriber:
@@ -109,6 +118,20 @@ class Transcriber:
             return self._decoder.decode(audio, [codes[i] for i in rows], self._stop_loops)
 
         return [self._transcript(each) for each in self._in_batches(clips, decode)]
+
+    def transcribe_long(self, clips: Sequence[np.ndarray], languages: Sequence[str | None]) -> list[JoinedTranscript]:
+        """Like :meth:`transcribe`, for clips of any length. A long one is heard in windows that end in pauses."""
+        windows = list(map(in_windows, clips))
+        codes = [language for language, own in zip(languages, windows, strict=True) for _ in own]
+        transcripts = iter(self.transcribe([window for own in windows for window in own], codes))
+        joined = []
+        for own in windows:
+            heard = list(islice(transcripts, len(own)))
+            # Whisper writes something even for silence. In a clip of its own that is an error, but not in a long pause.
+            heard = [each for each in heard if not each.is_silence] or heard[:1]
+            [(language, _)] = Counter(each.language for each in heard).most_common(1)
+            joined.append(JoinedTranscript(" ".join(each.text for each in heard), language))
+        return joined
 
     def detect_languages(self, clips: Sequence[np.ndarray]) -> list[dict[str, float]]:
         """For each clip, the probability of each language by its code. It costs most of a transcript's time."""
