@@ -157,6 +157,7 @@ class _Job:
         self._cuts, self._folder, self._weights, self._rejected = cuts, folder, weights, list(rejected)
         self._keys: dict[int, str] = {}  # By the cut's number. A cut that is rejected has none.
         self._stamps: dict[int, str] = {}
+        self._finished_before: set[int] = set()  # Those of this rank that needed no work.
         self._with_turns = 0
         for part in cuts.numbers:
             for number, cut in cuts.read(as_cut, cuts.everything(), part):
@@ -175,11 +176,10 @@ class _Job:
     def work_on(self, share: np.ndarray, workers: Workers | Segmenter, summary: Summary, show_progress: bool) -> None:
         """Finish the recordings that the mask ``share`` selects."""
         done: dict[int, float] = {}  # The seconds of each unfinished recording that are behind it.
-        mine = list(filter(share.__getitem__, self._keys))
-        for number, outcome in self._restamped(mine):
-            (outcome or Outcome(FORMAT, self._stamps[number])).write(self._path(number))
-        for number in mine:
-            if not (outcome := self._outcome(number)).is_finished:
+        for number, outcome in self._restamped(share):
+            if outcome.is_finished:
+                self._finished_before.add(number)
+            else:
                 done[number] = outcome.steps / STEPS_PER_SECOND
         summary.new, summary.new_seconds = len(done), float(self._cuts.durations[list(done)].sum()) - sum(done.values())
         began = time.monotonic()
@@ -199,10 +199,15 @@ class _Job:
 
     def unsettled(self) -> list[int]:
         """The numbers of the recordings that some rank has yet to deal with."""
-        if waiting := [number for number in self._keys if not self._outcome(number).is_settled]:
-            return waiting
+        waiting, changed = [], []
+        for number in self._keys.keys() - self._finished_before:
+            if not (outcome := self._outcome(number)).is_settled:
+                waiting.append(number)
+            elif outcome.stamp != self._stamps[number]:
+                changed.append(number)
         # Another rank may have had its own copy of the audio, or an earlier recording of that name.
-        return [number for number, outcome in self._restamped(list(self._keys)) if not outcome]
+        sources = self._sources([] if waiting else changed)
+        return waiting + [number for number, source in sources if not self._valid(number, source).is_settled]
 
     def join(self, summary: Summary) -> None:
         join = Join(summary, self._rejected, self._with_turns > 1)
@@ -232,13 +237,24 @@ class _Job:
             for future in running:
                 future.cancel()
 
-    def _restamped(self, numbers: list[int]) -> Iterator[tuple[int, Outcome | None]]:
-        """The recordings whose files have another stamp now, each with its outcome if the samples are the same."""
-        changed = [number for number in numbers if self._outcome(number).stamp not in ("", self._stamps[number])]
+    def _restamped(self, share: np.ndarray) -> Iterator[tuple[int, Outcome]]:
+        """The outcomes that the mask selects. Where a recording's files have changed, its outcome is renewed."""
+        changed = []
+        for number in filter(share.__getitem__, self._keys):
+            if (outcome := self._outcome(number)).stamp in ("", self._stamps[number]):
+                yield number, outcome
+            else:
+                changed.append(number)
         for number, source in self._sources(changed):
-            outcome = self._outcome(number)
+            outcome = self._valid(number, source)
             outcome.stamp = self._stamps[number]
-            yield number, outcome if source.still_has(outcome.spans) else None
+            outcome.write(self._path(number))
+            yield number, outcome
+
+    def _valid(self, number: int, source: Source) -> Outcome:
+        """A recording's outcome if its samples are still the same, and otherwise an empty one."""
+        outcome = self._outcome(number)
+        return outcome if source.still_has(outcome.spans) else Outcome(FORMAT)
 
     def _sources(self, numbers: list[int]) -> Iterator[tuple[int, Source]]:
         mask = ~self._cuts.everything()

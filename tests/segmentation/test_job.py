@@ -92,6 +92,21 @@ def test_moved_audio_is_not_heard_again_but_other_samples_are(heard, tmp_path):
     assert later.start > 2
 
 
+def test_a_rank_waits_for_a_recording_that_another_has_just_begun_anew(heard, tmp_path, monkeypatch):
+    write_talk(tmp_path / "in/talk.wav", "sky-question", 3)
+    segment(tmp_path / "in", tmp_path / "out")
+    write_talk(tmp_path / "in/talk.wav", 3, "sky-question")
+    read = Outcome.read
+
+    def read_before_the_other_rank(path):
+        outcome = read(path)
+        Outcome(outcome.format, "the other rank's stamp").write(path)
+        return outcome
+
+    monkeypatch.setattr(Outcome, "read", read_before_the_other_rank)
+    assert segment(tmp_path / "in", tmp_path / "out", rank=1, world_size=2) is None
+
+
 def test_bad_recordings_cost_only_themselves_and_the_rest_can_be_used(heard, corpus, tmp_path):
     (corpus / "train/cut off.wav").write_bytes((corpus / "train/a.wav").read_bytes()[:9000])
     shutil.copy(corpus / "dev/b.flac", corpus / "train/turns.flac")
