@@ -18,7 +18,7 @@ from lhotse_ext.store.manifests import Row, manifest_rows, row_of
 from lhotse_ext.store.publishing import writing_manifest
 
 #: What programs call the speakers of every recording.
-_NUMBERED_SPEAKER = re.compile(r"(?i)(speaker|spkr?|s)[ _-]?\d+|speaker[ _-][a-z]")
+_NUMBERED_SPEAKER = re.compile(r"(?i)(speaker|spkr?|s)[ _-]?\d+|(speaker[ _-])?[a-z]|\d")
 _LONGEST_LABEL = 200
 
 

@@ -23,7 +23,7 @@ from lhotse_ext.store.manifests import sources_of
 # The names of files and of speakers may have spaces, though the format forbids that.
 _TURN = re.compile(
     r"SPEAKER\s+(?P<file>.+?)\s+\S+\s+(?P<start>\d*\.?\d+)\s+(?P<duration>\d*\.?\d+)(?:\s+[^\d\s]\S*){2}"
-    r"\s+(?P<speaker>.+?)(?:\s+(?:<NA>|\d\.\d+))*"
+    r"\s+(?P<speaker>.+?)(?:\s+(?:<NA>|<na>|NA|\d\.\d+))*"
 )
 _OTHER_LINE = re.compile(r"$|[;#]|(?!SPEAKER\s)[A-Z][A-Z/_-]+\s")
 
@@ -49,7 +49,7 @@ class Source:
     def of(cls, cut: Cut) -> "Source":
         """Timed supervisions count like subtitles: together they are the text, and their speakers are the turns.
 
-        :raises DataError: clips cannot point into this cut, or its RTTM file is unreadable.
+        :raises DataError: clips cannot point into this cut, or its RTTM file is unreadable or does not fit.
         """
         if not isinstance(cut, DataCut) or not cut.has_recording or cut.recording.is_in_memory:
             raise DataError("it is a mix, or has no audio file that clips could point into. Use cuts.save_audios().")
@@ -84,6 +84,11 @@ def _rttm_turns(cut: DataCut) -> list[Turn]:
     names = [f"{stem}.{suffix}" for stem in (audio.stem, audio.name) for suffix in ("rttm", "RTTM")]
     if not (path := next(filter(Path.is_file, map(audio.with_name, names)), None)):
         return []
+    transforms = [each if isinstance(each, dict) else each.to_dict() for each in cut.recording.transforms or []]
+    if any(each["name"] in ("Speed", "Tempo") for each in transforms):
+        raise DataError(
+            f"its speed was changed, so the times in {path} do not fit. Segment first, and perturb the clips."
+        )
     by_file: dict[str, list[Turn]] = {}
     for number, line in enumerate(read_lines(path), 1):
         if turn := _TURN.fullmatch(line.strip()):

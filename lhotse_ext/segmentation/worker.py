@@ -95,8 +95,9 @@ class Segmenter:
             math.floor(round(settings.max_duration * STEPS_PER_SECOND, 6)),
         )
         offset, most = done / STEPS_PER_SECOND, max(_SECTION, 4 * math.ceil(settings.max_duration))
-        is_last = cut.duration - offset <= 1.25 * most
-        duration = cut.duration - offset if is_last else most
+        rest = float(cut.duration) - offset  # NumPy's numbers cannot be stored in an outcome.
+        is_last = rest <= 1.25 * most
+        duration = rest if is_last else most
         samples, span = source.read(offset, duration, [RATE])
         if len(samples[RATE]) < RATE // 10:
             raise DataError(f"it lasts only {cut.duration:g} s. Remove it.")
