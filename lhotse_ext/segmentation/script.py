@@ -163,12 +163,18 @@ class Script:
         """What is said of a piece as it is written: all, nothing, or the two words around a heading or a sentence."""
         if piece.is_same or self._is_misheard(piece, words, heard):
             return [piece]
+        if not (ends := self._around_more(piece, words)):
+            return []
+        more = "".join(words[index].text for index in piece.heard[1:-1]) + self.written(piece.written[1:-1])
+        return ends if len(_letters(more)) >= _PLAINLY_MORE else []
+
+    def _around_more(self, piece: _Piece, words: Sequence[Word]) -> list[_Piece]:
+        """A piece's first and last word, if it differs only in that one side has more words between them."""
         ours, theirs = piece.heard, piece.written
         if min(len(ours), len(theirs)) != 2:
             return []
-        more = _letters("".join(words[index].text for index in ours[1:-1]) + self.written(theirs[1:-1]))
         ends = [_Piece(ours[:1], theirs[:1], True), _Piece(ours[-1:], theirs[-1:], True)]
-        return ends if len(more) >= _PLAINLY_MORE and all(self._likeness(end, words) == 1 for end in ends) else []
+        return ends if all(self._likeness(end, words) == 1 for end in ends) else []
 
     def _likeness(self, piece: _Piece, words: Sequence[Word]) -> float:
         said = "".join(words[index].text for index in piece.heard)
@@ -185,7 +191,8 @@ class Script:
         if re.search(r"\d", said + written) and _one_spelling(said, language) == _one_spelling(written, language):
             return True
         doubt = heard.doubt(words, piece.heard.start, piece.heard.stop, _in_style_of(said, written))
-        return doubt <= (_MOST_DOUBT_IF_ALIKE if likeness >= _ALIKE else _MOST_DOUBT)
+        is_alike = likeness >= _ALIKE and not self._around_more(piece, words)  # Else only the neighbours are alike.
+        return doubt <= (_MOST_DOUBT_IF_ALIKE if is_alike else _MOST_DOUBT)
 
 
 def _in_style_of(said: str, written: str) -> str:

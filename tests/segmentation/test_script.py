@@ -79,6 +79,12 @@ def test_what_whisper_has_only_misheard_stays():
     assert matched(TEXT, "A quick brown box jumps over the lazy bog", doubt=1) == TEXT[9:53]
 
 
+def test_a_word_that_one_side_lacks_is_not_spelt_alike():
+    assert "<" not in matched(TEXT, "The quick brown fox jumped over the lazy", doubt=4)
+    assert "<and>" in matched(TEXT, "The quick brown fox and jumps over the lazy", doubt=4)
+    assert "<lazy>" in matched(TEXT, "The quick brown fox jumps over lazy dog, and then it", doubt=4)
+
+
 def test_a_repeated_passage_is_taken_where_the_reader_is():
     text = "Yes, we can do that! " + "Other words. " * 50 + "Yes, we can do that? "
     assert matched(text, "yes we can do that", near=100).endswith("?")
