@@ -105,7 +105,7 @@ class Segmenter:
         section.pauses[0].is_edge &= outcome.is_between_words
 
         script = _script_of(source.text) if source.text else None
-        tally, language = Counter(outcome.languages), None if settings.language else source.language
+        tally, language = Counter(outcome.languages), self._language_of(source)
         words = Hearing(section, script, outcome.position).words(
             lambda windows: self._listener.hear(windows, language, tally),
             lambda step: on_progress(offset + step / STEPS_PER_SECOND),
@@ -126,6 +126,13 @@ class Segmenter:
         places = [word.place.stop for word in planner.words_in(0, end) if word.place]
         outcome.position = places[-1] if places else outcome.position
         outcome.steps, outcome.languages, outcome.is_finished = done + end, dict(tally), is_last
+
+    def _language_of(self, source: Source) -> str | None:
+        """Whisper's code for the recording's own language, unless the settings name one for all."""
+        try:
+            return None if self._settings.language else self._listener.language_code(source.language)
+        except ConfigError as error:  # The other recordings may be in other languages.
+            raise DataError(str(error)) from error
 
 
 _script_of = lru_cache(1)(Script)  # The chapters of a book may all have its whole text.

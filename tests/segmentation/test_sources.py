@@ -40,3 +40,11 @@ def test_a_letter_or_a_digit_names_a_speaker_only_within_a_recording(heard, tmp_
     for name, speaker in {"a": "A", "b": "A", "c": "0", "d": "103", "e": "Al"}.items():
         cut_with_turn(tmp_path / f"in/{name}.wav", speaker)
     assert segment(tmp_path / "in", tmp_path / "out").speakers == {"a-A", "b-A", "c-0", "103", "Al"}
+
+
+def test_a_language_that_the_model_lacks_costs_only_its_recording(heard, tmp_path):
+    for name in "ab":
+        write_talk(tmp_path / f"in/{name}.wav", "sky-question", 0.5)
+    (tmp_path / "in/a.zu.srt").write_text("1\n00:00:00,000 --> 00:00:02,000\nSawubona.\n")
+    assert [cut.recording_id for cut in segment(tmp_path / "in", tmp_path / "out")] == ["b"]
+    assert "does not know the language 'zu'" in (tmp_path / "out/rejected.jsonl").read_text()
