@@ -95,8 +95,9 @@ class Segmenter:
             math.floor(round(settings.max_duration * STEPS_PER_SECOND, 6)),
         )
         offset, most = done / STEPS_PER_SECOND, max(_SECTION, 4 * math.ceil(settings.max_duration))
-        is_last = cut.duration - offset <= 1.25 * most
-        duration = cut.duration - offset if is_last else most
+        rest = float(cut.duration) - offset  # NumPy's numbers cannot be stored in an outcome.
+        is_last = rest <= 1.25 * most
+        duration = rest if is_last else most
         samples, span = source.read(offset, duration, [RATE])
         if len(samples[RATE]) < RATE // 10:
             raise DataError(f"it lasts only {cut.duration:g} s. Remove it.")
@@ -104,7 +105,7 @@ class Segmenter:
         section.pauses[0].is_edge &= outcome.is_between_words
 
         script = _script_of(source.text) if source.text else None
-        tally, language = Counter(outcome.languages), None if settings.language else source.language
+        tally, language = Counter(outcome.languages), self._language_of(source)
         words = Hearing(section, script, outcome.position).words(
             lambda windows: self._listener.hear(windows, language, tally),
             lambda step: on_progress(offset + step / STEPS_PER_SECOND),
@@ -112,7 +113,7 @@ class Segmenter:
         turns = [Turn(each.start - offset, each.end - offset, each.speaker) for each in source.turns]
         planner = Planner(section, words, script, [each for each in turns if each.end > 0], limits)
 
-        clips = checked_clips(planner, section, self._listener.transcribe) if script else planner.clips()
+        clips = checked_clips(planner, section, self._listener.transcribe_long) if script else planner.clips()
         end = section.steps
         if not is_last:
             end, outcome.is_between_words = _where_to_go_on(section, clips)
@@ -125,6 +126,13 @@ class Segmenter:
         places = [word.place.stop for word in planner.words_in(0, end) if word.place]
         outcome.position = places[-1] if places else outcome.position
         outcome.steps, outcome.languages, outcome.is_finished = done + end, dict(tally), is_last
+
+    def _language_of(self, source: Source) -> str | None:
+        """Whisper's code for the recording's own language, unless the settings name one for all."""
+        try:
+            return None if self._settings.language else self._listener.language_code(source.language)
+        except ConfigError as error:  # The other recordings may be in other languages.
+            raise DataError(str(error)) from error
 
 
 _script_of = lru_cache(1)(Script)  # The chapters of a book may all have its whole text.
