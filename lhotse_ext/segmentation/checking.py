@@ -22,19 +22,22 @@ _Transcribe = Callable[[Sequence[np.ndarray], Sequence[str]], list[JoinedTranscr
 
 def checked_clips(planner: Planner, section: Section, transcribe: _Transcribe) -> list[Clip]:
     """The planner's clips. Where an edge proves wrong, it plans again without that one."""
-    wrong_edges: dict[tuple[int, int], list[int]] = {}  # For each clip that has been heard, by its start and end.
+    heard: set[tuple[int, int]] = set()  # The clips' starts and ends.
     for _ in range(_MOST_PLANS):
         clips = planner.clips()
-        new = [clip for clip in clips if (clip.start, clip.end) not in wrong_edges]
-        for clip, heard in zip(new, _texts(new, section, transcribe), strict=True):
-            ends = ends_that_differ("".join(word.text for word in clip.words), heard)
-            wrong_edges[clip.start, clip.end] = [(clip.start, clip.end)[end] for end in ends]
-        if not (steps := [step for clip in new for step in wrong_edges[clip.start, clip.end]]):
+        new = [clip for clip in clips if (clip.start, clip.end) not in heard]
+        heard.update((clip.start, clip.end) for clip in new)
+        wrong_edges = [
+            (clip.start, clip.end)[end]
+            for clip, text in zip(new, _texts(new, section, transcribe), strict=True)
+            for end in ends_that_differ("".join(word.text for word in clip.words), text)
+        ]
+        if not wrong_edges:
             break
-        for step in steps:
+        for step in wrong_edges:
             planner.distrust(step)
             section.lose(step - 1, step + 1, Loss.NOT_IN_TEXT)  # This is the reason if no clip comes to span it.
-    return [clip for clip in clips if not wrong_edges[clip.start, clip.end]]
+    return list(filter(planner.trusts, clips))
 
 
 def ends_that_differ(written: str, heard: str) -> list[int]:

@@ -93,6 +93,10 @@ class Planner:
         """Let no clip begin or end in the pause that lies at this step."""
         self._edges = [pause for pause in self._edges if not pause.start <= step <= pause.end]
 
+    def trusts(self, clip: Clip) -> bool:
+        """Whether a clip may still begin and end where it does."""
+        return all(any(pause.start <= step <= pause.end for pause in self._edges) for step in (clip.start, clip.end))
+
     def left_out(self, clips: Sequence[Clip], end: int) -> Iterator[tuple[int, int, Loss]]:
         """The stretches before ``end`` that are in no clip, each with the reason."""
         section, rest = self._section, np.ones(end, bool)

@@ -84,6 +84,11 @@ def test_an_edge_that_proves_wrong_gives_way_to_another():
     assert planned(*given, heard=["Nothing that the text has, at any time."] * 9) == []
 
 
+def test_the_last_plan_keeps_neither_clip_at_a_wrong_edge(monkeypatch):
+    monkeypatch.setattr("lhotse_ext.segmentation.checking._MOST_PLANS", 1)
+    assert planned("One two. Three four", " w w w w ", range(4), 260, heard=["1, 2", "2, 3, 4"]) == []
+
+
 @pytest.mark.parametrize(
     ("written", "heard", "ends"),
     [
