@@ -20,6 +20,8 @@ from lhotse_ext.store.publishing import writing_manifest
 #: What programs call the speakers of every recording.
 _NUMBERED_SPEAKER = re.compile(r"(?i)(speaker|spkr?|s)[ _-]?\d+|(speaker[ _-])?[a-z]|\d")
 _LONGEST_LABEL = 200
+#: The names of columns that are true of a whole recording and not of its clips.
+_OF_THE_WHOLE = re.compile(r"(?i)(?<![a-z])(text|transcri|translat|sentence|phone[ms]|words|tokens|duration|length)")
 
 
 @dataclass
@@ -133,11 +135,7 @@ class Join:
         supervision = {"id": clip_id, "recording_id": cut.recording_id, "start": 0.0, "duration": duration}
         labels = {"channel": cut.channel, "text": clip.text, "language": source.language or clip.language}
         labels |= {"speaker": speaker, "gender": own[0].gender if own else None}
-        custom = {
-            key: value
-            for key, value in whole.get("custom", {}).items()
-            if isinstance(value, str | int | float) and len(str(value)) <= _LONGEST_LABEL and key != ORIGINAL_KEY
-        }
+        custom = {key: value for key, value in whole.get("custom", {}).items() if _is_label(key, value)}
         return {
             "id": clip_id,
             "start": round(cut.start + start, 6),
@@ -148,6 +146,12 @@ class Join:
             "custom": custom | clip.scores,
             "type": whole["type"],
         }
+
+
+def _is_label(key: str, value: object) -> bool:
+    """Whether a recording's custom field holds for each of its clips too."""
+    is_short = isinstance(value, str | int | float) and len(str(value)) <= _LONGEST_LABEL
+    return is_short and key != ORIGINAL_KEY and not _OF_THE_WHOLE.search(key)
 
 
 def _id_of(source: Source, start: int, end: int) -> str:

@@ -48,3 +48,10 @@ def test_a_language_that_the_model_lacks_costs_only_its_recording(heard, tmp_pat
     (tmp_path / "in/a.zu.srt").write_text("1\n00:00:00,000 --> 00:00:02,000\nSawubona.\n")
     assert [cut.recording_id for cut in segment(tmp_path / "in", tmp_path / "out")] == ["b"]
     assert "does not know the language 'zu'" in (tmp_path / "out/rejected.jsonl").read_text()
+
+
+def test_a_clip_takes_the_labels_but_not_what_describes_the_whole_recording(heard, tmp_path):
+    cut = cut_with_turn(tmp_path / "talk.wav")
+    cut.custom = {"microphone": "near", "context": "a quiz", "phonemes": "w aI", "num_words": 9, "raw_text": "Why"}
+    (clip,) = segment(CutSet.from_cuts([cut]), tmp_path / "out")
+    assert clip.custom.keys() & cut.custom.keys() == {"microphone", "context"}
