@@ -81,6 +81,19 @@ def test_half_precision_that_is_far_from_float32_is_refused_before_anything_is_s
     assert len(extract(cuts, {"whisper": exact}, tmp_path / "out", overwrite=True, progress=False)) == len(cuts)
 
 
+def test_windows_that_overflowed_do_not_pass_the_check_for_the_others(whisper, monkeypatch):
+    encoder = with_settings(whisper, device="cpu", precision="float16").model
+    encode, long, short = encoder._encoder.encode, speech(0.9, 16000), speech(0.2, 16000)
+
+    def badly(windows):
+        return [each * (np.inf if len(each) > 10 else 2) for each in encode(windows)]
+
+    monkeypatch.setattr(encoder._encoder, "encode", badly)
+    encoder.encode([long])
+    with pytest.raises(ConfigError, match="more than rounding explains"):
+        encoder.encode([long, short])
+
+
 @pytest.mark.parametrize("device", ["cpu", CUDA])
 @pytest.mark.parametrize("begun", ["float32", "float16"])
 def test_a_folder_goes_on_in_the_precision_that_it_was_begun_with(whisper, cuts, tmp_path, begun, device):

@@ -141,6 +141,23 @@ def test_audio_that_is_not_finite_is_refused_and_leaves_nothing_behind(whisper_c
     assert np.array_equal(ours.encode([clip]), before)
 
 
+@pytest.mark.parametrize(
+    ("name", "value", "message"),
+    [
+        ("fc1.weight", np.nan, "not finite, even in float32"),
+        ("self_attn.q_proj.weight", 1e25, "overflows on a test signal"),
+        ("fc2.bias", 1e20, "overflows on a test signal"),  # The next norm's variance does, and would leave its bias.
+    ],
+)
+def test_weights_that_give_no_finite_values_are_refused_with_the_cause(tmp_path, name, value, message):
+    model = write_whisper(tmp_path)
+    model.model.encoder.layer_norm.bias.data += 1
+    model.model.encoder.layers[0].get_parameter(name).data.view(-1)[3] = value
+    model.save_pretrained(tmp_path)
+    with pytest.raises(ConfigError, match=message):
+        in_int16(tmp_path)
+
+
 def test_nothing_of_the_checkpoint_is_kept_and_half_precision_is_never_widened_as_a_whole(tmp_path, monkeypatch):
     write_whisper(tmp_path).half().save_pretrained(tmp_path)
     storages, types = [], set()

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from functools import cached_property
+from itertools import compress
 
 import numpy as np
 import torch
@@ -21,7 +22,7 @@ _PROBE_FRAMES = 100  # The kernels are tried on a short window, which is quick.
 _CHECKED_WINDOWS = 4  # Of the first batch, in half precision.
 _MOST_STEPS = 20  # The median frame's error, in rounding steps of the precision. Whisper tiny and base give about 1.
 _INT16_STEP = 2**-10  # As float16's. On the test signal, whisper-tiny is half a step off and the large encoder two.
-_WITHOUT_INT16 = "Otherwise choose another --precision, with --overwrite if the folder was begun in int16."
+_WITHOUT_INT16 = "To do without int16, choose another --precision, with --overwrite if the folder was begun in it."
 
 
 class WhisperEncoder:
@@ -97,23 +98,27 @@ class WhisperEncoder:
         ]
         work.sort(key=lambda each: -each[0].kept)  # Also `full` computes less for a batch of short clips.
 
-        def run(batch: list[int]) -> Iterator[None]:
+        def run(batch: list[int]) -> Iterator[bool]:
             windows, targets = zip(*(work[i] for i in batch), strict=True)
             return map(self._store, self._encoder.encode(windows), windows, targets)
 
         frames = [self._encoder.frames_of(window) for window, _ in work]
-        in_batches(frames, self._encoder.batch_frames, run, self._lower_limit)
-        if work and not self._is_checked:
-            self._check_precision(work[:_CHECKED_WINDOWS])
+        in_own_precision = in_batches(frames, self._encoder.batch_frames, run, self._lower_limit)
+        if any(in_own_precision) and not self._is_checked:
+            self._check_precision(list(compress(work, in_own_precision))[:_CHECKED_WINDOWS])
         return results
 
     def _lower_limit(self, frames: int) -> None:
         self._encoder.batch_frames = frames
 
-    def _store(self, values: np.ndarray, window: Window, target: np.ndarray) -> None:
-        """Copy ``values`` into ``target``. If they overflowed in half precision, float32's take their place."""
+    def _store(self, values: np.ndarray, window: Window, target: np.ndarray) -> bool:
+        """Copy ``values`` into ``target``. If they overflowed in half precision, float32's take their place.
+
+        :return: whether ``values`` themselves were stored.
+        """
         largest = _largest(values)
-        if not np.isfinite(largest) and self._is_half:
+        overflowed = self._is_half and not np.isfinite(largest)
+        if overflowed:
             (values,) = self._float32.encode([window])
             largest = _largest(values)
         if not np.isfinite(largest):
@@ -121,6 +126,7 @@ class WhisperEncoder:
         if largest > np.finfo(target.dtype).max:
             raise DataError(f"Whisper's output reaches {largest:.3g}, beyond {target.dtype}. Set dtype to float32.")
         torch.from_numpy(target).copy_(torch.from_numpy(values))  # numpy's own cast to float16 is not vectorised.
+        return not overflowed
 
     def _check_precision(self, work: Sequence[tuple[Window, np.ndarray]]) -> None:
         exact = [next(self._float32.encode([window])) for window, _ in work]
@@ -136,10 +142,20 @@ class WhisperEncoder:
 
     def _take_int16(self, model: AudioEncoder) -> None:
         """Convert the weights. They are checked now, and not on the first batch, so that ``model`` need not be kept."""
+        probe = self._probe()
+        exact = list(BatchedEncoder(model).encode(probe))
+        if not np.isfinite(exact).all():
+            raise ConfigError(
+                f"{self._name!r} gives values that are not finite, even in float32. "
+                "Check that its training did not diverge."
+            )
 
         def find_fault() -> str | None:
-            self._encoder, probe = fused.Int16Encoder(model), self._probe()
-            fault = _distance(list(self._encoder.encode(probe)), list(BatchedEncoder(model).encode(probe)), _INT16_STEP)
+            self._encoder = fused.Int16Encoder(model)
+            found = list(self._encoder.encode(probe))
+            if not np.isfinite(found).all():
+                return f"{self._name!r} overflows on a test signal"
+            fault = _distance(found, exact, _INT16_STEP)
             return fault and f"on a test signal, {self._name!r} is {fault}"
 
         if fault := try_kernels(find_fault):

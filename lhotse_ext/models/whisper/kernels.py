@@ -62,7 +62,8 @@ def layer_norm(x: np.ndarray, y: np.ndarray, norm: Affine) -> None:
     tiles, width, _ = x.shape
     for first in range(0, tiles * width * LANES, width * LANES):
         mean = _sum(x, first, width) / float(width)
-        scale = 1.0 / square_root(_sum(x, first, width, mean) / float(width) + _EPSILON)
+        spread = square_root(_sum(x, first, width, mean) / float(width) + _EPSILON)
+        scale = 1.0 / spread + 0.0 * spread  # If the variance overflows, the result must be NaN and not the bias.
         for c in range(width):
             normed = (load(x, first + c * LANES) - mean) * scale
             store(y, first + c * LANES, multiply_add(normed, element(norm.weights, c), element(norm.bias, c)))
