@@ -133,6 +133,20 @@ def test_values_are_close_to_float32_and_depend_on_no_thread_or_batch(whisper_ch
     assert max(map(error, alone, WhisperEncoder(str(whisper_checkpoint), CPU, spacing=spacing).encode(clips))) < 1e-3
 
 
+def test_no_value_depends_on_what_an_earlier_block_left_in_the_scratch(whisper_checkpoint, monkeypatch):
+    ours, clips = in_int16(whisper_checkpoint, spacing=8), [speech(seconds, 16000) for seconds in (0.3, 1.3)]
+    expected, scratch = ours.encode(clips), ours._encoder._scratch
+
+    def spoiled():
+        room = scratch()
+        for array in (room.frames, *room.inputs, *room.hidden, room.scores, room.weights):
+            array.view(np.float32).fill(np.nan)
+        return room
+
+    monkeypatch.setattr(ours._encoder, "_scratch", spoiled)
+    assert all(map(np.array_equal, ours.encode(clips), expected))
+
+
 def test_audio_that_is_not_finite_is_refused_and_leaves_nothing_behind(whisper_checkpoint):
     ours, clip = in_int16(whisper_checkpoint), speech(1, 16000)
     before = ours.encode([clip])
