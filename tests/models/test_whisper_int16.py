@@ -133,12 +133,43 @@ def test_values_are_close_to_float32_and_depend_on_no_thread_or_batch(whisper_ch
     assert max(map(error, alone, WhisperEncoder(str(whisper_checkpoint), CPU, spacing=spacing).encode(clips))) < 1e-3
 
 
+def test_no_value_depends_on_what_an_earlier_block_left_in_the_scratch(whisper_checkpoint, monkeypatch):
+    ours, clips = in_int16(whisper_checkpoint, spacing=8), [speech(seconds, 16000) for seconds in (0.3, 1.3)]
+    expected, scratch = ours.encode(clips), ours._encoder._scratch
+
+    def spoiled():
+        room = scratch()
+        for array in (room.frames, *room.inputs, *room.hidden, room.scores, room.weights):
+            array.view(np.float32).fill(np.nan)
+        return room
+
+    monkeypatch.setattr(ours._encoder, "_scratch", spoiled)
+    assert all(map(np.array_equal, ours.encode(clips), expected))
+
+
 def test_audio_that_is_not_finite_is_refused_and_leaves_nothing_behind(whisper_checkpoint):
     ours, clip = in_int16(whisper_checkpoint), speech(1, 16000)
     before = ours.encode([clip])
     with pytest.raises(DataError, match="not finite"):
         ours.encode([np.full(999, np.nan, np.float32)])
     assert np.array_equal(ours.encode([clip]), before)
+
+
+@pytest.mark.parametrize(
+    ("name", "value", "message"),
+    [
+        ("fc1.weight", np.nan, "not finite, even in float32"),
+        ("self_attn.q_proj.weight", 1e25, "overflows on a test signal"),
+        ("fc2.bias", 1e20, "overflows on a test signal"),  # The next norm's variance does, and would leave its bias.
+    ],
+)
+def test_weights_that_give_no_finite_values_are_refused_with_the_cause(tmp_path, name, value, message):
+    model = write_whisper(tmp_path)
+    model.model.encoder.layer_norm.bias.data += 1
+    model.model.encoder.layers[0].get_parameter(name).data.view(-1)[3] = value
+    model.save_pretrained(tmp_path)
+    with pytest.raises(ConfigError, match=message):
+        in_int16(tmp_path)
 
 
 def test_nothing_of_the_checkpoint_is_kept_and_half_precision_is_never_widened_as_a_whole(tmp_path, monkeypatch):
