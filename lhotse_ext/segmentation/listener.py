@@ -13,7 +13,6 @@ import torch
 
 from lhotse_ext.alignment.aligner import spoken, word_edges
 from lhotse_ext.alignment.attention_path import attention_by_character, follow_attention
-from lhotse_ext.models.sources import weights_hash
 from lhotse_ext.models.whisper.forced import ForcedDecoder
 from lhotse_ext.segmentation.pauses import RATE
 from lhotse_ext.transcription import Transcriber, Transcript
@@ -62,10 +61,10 @@ class Word:
 class Listener(Transcriber):
     """A transcriber that keeps the encoder's states of each window, for the questions that follow its transcript."""
 
-    @cached_property
+    @property
     def weights(self) -> str:
         """What tells this model from any other."""
-        return f"{self._encoder.model.weights} {weights_hash(self._decoder.model)} {self.language}"
+        return f"{self._encoder.model.weights} {self._decoder.weights} {self.language}"
 
     def hear(self, windows: Sequence[np.ndarray], language: str | None, tally: Counter[str]) -> Iterator["Heard"]:
         """Transcribe each window.

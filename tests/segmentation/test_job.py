@@ -134,3 +134,7 @@ def test_an_outcome_of_format_1_opens_and_a_damaged_one_is_done_again(tmp_path):
     assert outcome.is_finished and outcome.kept[0].text == "Why is the sky blue on a clear afternoon?"
     (tmp_path / "damaged.gz").write_bytes(gzip.compress(b"{}")[:-3])
     assert not Outcome.read(tmp_path / "damaged.gz").steps
+
+
+def test_a_model_is_known_again_in_another_precision(listener):
+    assert worker.Listener(TINY, device="cpu", precision="bfloat16").weights == listener.weights

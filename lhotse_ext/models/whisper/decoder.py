@@ -15,7 +15,7 @@ import torch.nn.functional as F
 from lhotse_ext.errors import ConfigError
 from lhotse_ext.files import user_path
 from lhotse_ext.models.devices import download, exact_inference, upload
-from lhotse_ext.models.sources import ModelSource
+from lhotse_ext.models.sources import ModelSource, weights_hash
 from lhotse_ext.models.whisper.checkpoint import load_decoder
 from lhotse_ext.models.whisper.vocabulary import Vocabulary
 
@@ -50,10 +50,12 @@ class WhisperDecoder:
     :param name: a hub name, a transformers folder or an openai ``.pt`` file.
     :param precision: the data type of the products. The norms and the sums from layer to layer are float32.
     :ivar own_language: the language that a fine-tuned model has recorded for itself, if any.
+    :ivar weights: a digest of the weights as they were stored, and so the same in every precision.
     """
 
     def __init__(self, name: str, device: torch.device, precision: str = "float32") -> None:
         model = load_decoder(name)
+        self.weights = weights_hash(model)
         self.vocabulary = Vocabulary(name, model.token_embedding.num_embeddings)
         self._name, self._device, self._dtype = name, device, getattr(torch, precision)
         for module in model.modules():
