@@ -17,7 +17,7 @@ from lhotse_ext.datasets.pt_lists import FEATURES, TOKENS, WORDS, Item
 from lhotse_ext.faults import transcripts
 from lhotse_ext.faults.catalogue import Check, Fault, as_array, malformed
 from lhotse_ext.faults.fields import check_form, check_unchanged, is_local, provenance_of, spoken_tracks
-from lhotse_ext.faults.leaks import speakers_of
+from lhotse_ext.faults.leaks import former_names, speakers_of
 from lhotse_ext.faults.models import SNAC, WHISPER, completed
 from lhotse_ext.faults.transcripts import TimedWord, token_array
 from lhotse_ext.store import fields
@@ -77,6 +77,7 @@ class Clip:
     words: list[TimedWord] = field(default_factory=list)
     unexplained: list[TimedWord] = field(default_factory=list)
     speakers: frozenset[str] = frozenset()
+    former_names: dict[str, str] = field(default_factory=dict)
     faults: list[Fault] = field(default_factory=list)
     files: list[str] = field(default_factory=list)
     cut: Cut | None = None
@@ -118,7 +119,7 @@ def clip_of_cut(cut: Cut) -> Clip:
         transcripts.check_times(plain)
     if clip.faults:
         return clip
-    clip.duration, clip.speakers = float(plain.duration), speakers_of(plain)
+    clip.duration, clip.speakers, clip.former_names = float(plain.duration), speakers_of(plain), former_names(plain)
     for track in tracks:
         custom = track.custom or {}
         arrays = [each.array for each in custom.values() if isinstance(each, TemporalArray)]

@@ -28,6 +28,9 @@ from lhotse_ext.store.fields import load_field
 from lhotse_ext.store.freshness import recorded_digest
 from lhotse_ext.store.provenance import Provenance
 
+#: In a supervision's ``custom``, the name that its speaker had before ``merge`` told them apart from a namesake.
+FORMER_SPEAKER_KEY = "speaker_before_merge"
+
 _OPENING_SECONDS = 0.25
 
 
@@ -109,6 +112,12 @@ def speakers_of(cut: Cut) -> frozenset[str]:
     """The speakers that a cut's supervisions name."""
     names = (str(each.speaker) for each in cut.supervisions if each.speaker is not None)
     return frozenset(name for name in names if name.strip())
+
+
+def former_names(cut: Cut) -> dict[str, str]:
+    """For each of a cut's speakers whom ``merge`` has told apart from a namesake, the name that the two had."""
+    renamed = (each for each in cut.supervisions if FORMER_SPEAKER_KEY in (each.custom or {}))
+    return {str(each.speaker): str(each.custom[FORMER_SPEAKER_KEY]) for each in renamed}
 
 
 def speech_in(cut: Cut) -> Iterator["Speech"]:

@@ -17,6 +17,7 @@ from xxhash import xxh3_64_hexdigest, xxh3_64_intdigest
 from lhotse_ext.audio.tars import OFFSET_KEY
 from lhotse_ext.errors import DataError
 from lhotse_ext.faults.fields import spoken_tracks
+from lhotse_ext.faults.leaks import FORMER_SPEAKER_KEY
 from lhotse_ext.store.fields import arrays_of
 from lhotse_ext.store.freshness import recorded_digest
 from lhotse_ext.store.manifests import Row, sources_of
@@ -145,6 +146,8 @@ class Ledger:
                     each["speaker"] = self._claim(
                         "speaker", "", speaker, self._first_with(speaker, own.input), own.input
                     )
+                    if each["speaker"] != speaker:  # The name from before the first merge is the one that stays.
+                        each["custom"] = {FORMER_SPEAKER_KEY: speaker} | (each.get("custom") or {})
             if recording := track.get("recording"):
                 audio = _digest(recording["sources"], recording.get("transforms"))
                 recording["id"] = self._claim("recording", side, recording["id"], audio, own.input)

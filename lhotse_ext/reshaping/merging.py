@@ -76,7 +76,8 @@ def merge(
     :param with_audio: copy the audio too. A recording is copied once, as it is. If the cuts need little of it, each
         gets a lossless excerpt, and ``cut.excerpt_of`` says where that was.
     :param same_speakers: equal names of speakers mean one person in all inputs. By default they do only where their
-        clips share a folder of audio or of arrays, as those of two subsets do, and are told apart otherwise.
+        clips share a folder of audio or of arrays, as those of two subsets do, and are told apart otherwise. A
+        supervision then has the old name as ``speaker_before_merge``, by which :func:`split` keeps namesakes together.
     :param partial_fields: what to do with a field that only some inputs have. With ``"keep"``, a later ``extract``
         on the folder computes the rest.
     :param progress: print a progress bar and a closing summary to standard error.

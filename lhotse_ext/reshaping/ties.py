@@ -18,7 +18,7 @@ from tqdm import tqdm
 from xxhash import xxh3_64_intdigest
 
 from lhotse_ext.errors import DataError
-from lhotse_ext.faults.leaks import Speech, mostly_overlap, speakers_of, speech_in
+from lhotse_ext.faults.leaks import Speech, former_names, mostly_overlap, speakers_of, speech_in
 from lhotse_ext.store.hdf5 import close_files
 from lhotse_ext.store.manifests import UNREADABLE, as_cut, checked_cuts, lines_of
 
@@ -47,7 +47,7 @@ class Census:
     :ivar ranges: by part, the numbers of its cuts.
     :ivar copies: the grouping of the cuts that :mod:`~lhotse_ext.faults.leaks` takes for one recording.
     :ivar recordings: the hash of each file that a cut takes its speech from, in the column ``key``.
-    :ivar speakers: likewise, the hash of each speaker's name.
+    :ivar speakers: likewise, the hash of each speaker's name, and of any that they had before a merge.
     """
 
     def __init__(self, manifests: Mapping[str, Path | CutSet], seed: int, progress: bool) -> None:
@@ -81,7 +81,7 @@ class Census:
         return has_held_out[self.copies] & ~held_out
 
     def _mark(self, number: int, cut: Cut, speeches: Marks) -> None:
-        for speaker in speakers_of(cut):
+        for speaker in {*speakers_of(cut), *former_names(cut).values()}:
             self.speakers.add(number, _hash(speaker))
         for speech in speech_in(cut):
             speeches.add(number, speech.length, _hash(speech.recorded))

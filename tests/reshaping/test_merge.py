@@ -11,7 +11,7 @@ from lhotse import AudioSource, CutSet, Fbank, FbankConfig, NumpyFilesWriter, Su
 from lhotse.supervision import AlignmentItem
 from lhotse.utils import fastcopy
 
-from lhotse_ext import ConfigError, DataError, allow_commands, analyze, extract, load_field, merge, relocate
+from lhotse_ext import ConfigError, DataError, allow_commands, analyze, extract, load_field, merge, relocate, split
 from lhotse_ext.cli import main
 from lhotse_ext.reshaping.copying import ArrayCopier
 from lhotse_ext.store import fields
@@ -84,6 +84,23 @@ def test_subsets_of_one_dataset_keep_their_speakers_and_a_cut_is_kept_once(tmp_p
     assert run(merged.parts[""], tmp_path / "out")[1] == 0
     joined = merge([tmp_path / "out", dataset(tmp_path, "b", 10)], tmp_path / "joined", same_speakers=True)
     assert joined.parts[""].speakers == {"1"}
+
+
+def test_namesakes_stay_in_one_part_and_count_as_shared(tmp_path):
+    days = [clips(tmp_path / f"day-{day}", 10 * day, count=4) for day in range(3)]
+    for cuts in days:
+        for cut, name in zip(cuts, ["ann", "bo", "cy", "di"], strict=True):
+            cut.supervisions[0].speaker = name
+    merge(days[1:], tmp_path / "later")
+    assert len(merge([days[0], tmp_path / "later"], tmp_path / "out").parts[""].speakers) == 12
+    for seed in range(3):
+        result = split(tmp_path / "out", tmp_path / f"parts-{seed}", test=3, seed=seed)
+        train, test = ({name[:2] for name in result.parts[part].speakers} for part in ("train", "test"))
+        assert result.kept_apart == "speakers" and not train & test
+    merge([{"train": days[0]}, {"test": days[1].subset(first=1)}], tmp_path / "shared")
+    parts = analyze(tmp_path / "shared").to_dict()["parts"]
+    assert parts["train"]["speakers"]["shared"]["test"]["names"] == ["ann"]
+    assert parts["test"]["speakers"]["shared"]["train"]["names"] == ["ann-2"]
 
 
 def test_two_conversations_about_one_clip_are_both_kept(tmp_path):

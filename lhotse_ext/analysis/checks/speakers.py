@@ -17,9 +17,11 @@ class Speakers:
         self._seconds: dict[str, dict[str, float]] = defaultdict(lambda: defaultdict(float))  # By part and speaker.
         self._samples: dict[str, Counter[str]] = defaultdict(Counter)
         self._unnamed: Counter[str] = Counter()
+        self._former_names: dict[str, str] = {}
 
     def add(self, place: Place, clip: Clip) -> None:
         self._unnamed[place.part] += not clip.speakers
+        self._former_names |= clip.former_names
         for name in clip.speakers:
             self._samples[place.part][name] += 1
             self._seconds[place.part][name] += _seconds_of(name, clip)
@@ -31,7 +33,8 @@ class Speakers:
         heard_in: dict[str, set[str]] = defaultdict(set)
         for other, speakers in self._seconds.items():
             if split_of(other) != split_of(part):
-                heard_in[split_of(other)] |= speakers.keys() & seconds.keys()
+                people = set(map(self._person, speakers))
+                heard_in[split_of(other)] |= {name for name in names if self._person(name) in people}
         return {
             "count": len(names),
             "unnamed_samples": self._unnamed[part],
@@ -48,6 +51,10 @@ class Speakers:
                 for split, shared in heard_in.items()
             },
         }
+
+    def _person(self, name: str) -> str:
+        """Namesakes whom ``merge`` has told apart may still be one person."""
+        return self._former_names.get(name, name)
 
 
 def _seconds_of(name: str, clip: Clip) -> float:
