@@ -96,6 +96,18 @@ def test_rows_that_cannot_be_learnt_are_rejected_by_name(read):
         ("Who?", ["(A) Ann", "(B) Bob"], "(B) Bob", "Who?\n(A) Ann\n(B) Bob"),
         ("Who? (a) Ann (b) Bob", ["Ann", "Bob"], "b", "Who? (a) Ann (b) Bob"),
         ("Who?", "Ann / Bob", "Bob", "Who?\nAnn / Bob"),
+        ("Who?", '["Ann", "Bob"]', "B", "Who?\nA. Ann\nB. Bob"),
+        ("Who?", "['Ann', 'Bob']", "B", "Who?\nA. Ann\nB. Bob"),
+        ("Who?", "['Ann' \"O'Neil\"\n 'Cy']", "B", "Who?\nA. Ann\nB. O'Neil\nC. Cy"),
+        ("What?", "[music] or [speech]", "[music]", "What?\n[music] or [speech]"),
+        ("Who?", ["A. Lincoln", "G. Bush"], "B", "Who?\nA. A. Lincoln\nB. G. Bush"),
+        ("When?", ["1:30", "2:30"], "B", "When?\nA. 1:30\nB. 2:30"),
+        ("Who?", ["A.Ann", "B.Bob"], "B", "Who?\nA.Ann\nB.Bob"),
+        ("Who?", ["1. Ann", "2. Bob"], 2, "Who?\n1. Ann\n2. Bob"),
+        ("Who?", ["Ann", "", "Cy", None], "C", "Who?\nA. Ann\nC. Cy"),
+        ("Who? (A) Ann (B) Bob", ["(A) Ann", "(B) Bob"], "B", "Who? (A) Ann (B) Bob"),
+        ("Who? A. Ann B. Bob", ["A", "B"], "B", "Who? A. Ann B. Bob"),
+        ("Which?", [f"n{i}" for i in range(27)], "n3", "Which?" + "".join(f"\nn{i}" for i in range(27))),
     ],
 )
 def test_a_question_gets_its_choices(read, question, choices, answer, asked):
@@ -103,6 +115,39 @@ def test_a_question_gets_its_choices(read, question, choices, answer, asked):
     corpus = read(jsonl([row, row | {"question": "Which?", "choices": ["Ann", "Bob"], "answer": 1}]))
     assert [cut.messages for cut in corpus.parts[""]] == [turns(asked, str(answer))]
     assert "from 0 or from 1" in corpus.rejected[0].reason
+
+
+@pytest.mark.parametrize(
+    "choices",
+    [
+        {"choice_b": "Bob", "choice_a": "Ann", "choice_c": None},
+        {"Option 1": "Ann", "Option 2": "Bob"},
+        {"A": "Ann", "B": "Bob"},
+        {"choices": {"A": "Ann", "B": "Bob"}},
+        {"choices": {"text": ["Ann", "Bob"], "label": ["A", "B"]}},
+    ],
+)
+def test_choices_may_be_in_several_columns(read, choices):
+    row = {"audio": "a1.wav", "question": "Who?", "answer": "B"} | choices
+    assert messages_of(read(jsonl([row]))) == [turns("Who?\nA. Ann\nB. Bob", "B")]
+
+
+@pytest.mark.parametrize(
+    ("question", "choices", "answer", "reason"),
+    [
+        ("Who?", ["Ann", "Bob"], 1.0, "from 0 or from 1"),
+        ("Who?", "['Ann', 'Bob']", "1", "from 0 or from 1"),
+        ("Who?", "Ann / Bob", 1, "from 0 or from 1"),
+        ("Who?", ["(A) Ann", "(B) Bob"], 1, "from 0 or from 1"),
+        ("Who? A. Ann B. Bob", ["Ann", "Bob"], 1, "from 0 or from 1"),
+        ("Who?", ["Ann", "Bob"], "D", "not among the choices"),
+        ("Who?", [{"text": "Ann"}, {"text": "Bob"}], "B", "not plain texts"),
+    ],
+)
+def test_an_answer_that_names_no_choice_costs_its_row(read, question, choices, answer, reason):
+    good = {"audio": "a1.wav", "question": "Which?", "choices": ["Ann", "Bob"], "answer": "B"}
+    corpus = read(jsonl([good, good | {"question": question, "choices": choices, "answer": answer}]))
+    assert [reason in each.reason for each in corpus.rejected] == [True]
 
 
 def test_columns_are_named_where_there_is_doubt(read):

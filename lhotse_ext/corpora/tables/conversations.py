@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from lhotse_ext.corpora.names import fold, meaning_of
+from lhotse_ext.corpora.tables.choices import choice_columns, typed, with_choices
 from lhotse_ext.errors import DataError
 from lhotse_ext.text.conversations import (
     Messages,
@@ -25,8 +26,6 @@ _INSTRUCTION = re.compile(r"(text|user)?(instruction|prompt|question|query|reque
 _ANSWER = re.compile(r"(text)?(answer|response|output|reply|assistant|completion|target)s?(text)?")
 _NUMBERED = re.compile(r"(audio|wav|speech|clip|file)(_?(path|file))?_?[2-9b](_(path|file))?", re.IGNORECASE)
 _HISTORY = re.compile("history")
-_CHOICES = re.compile("(answer)?(choices|options)")
-_LABEL = re.compile(r"\(?[A-Za-z1][.):]\s")
 _SYSTEM = re.compile(r"system(prompt|message|instruction)?")
 
 
@@ -75,8 +74,7 @@ class ChatColumns:
             if not answer and (self.has_answers or not instruction):
                 column = next(iter([*self.answer, *self.messages, *self.instruction]))
                 raise DataError(f"the column {column!r} is empty. Fill it in.")
-            for column in self.choices:
-                instruction = _with_choices(instruction, values.get(column), answer)
+            instruction = with_choices(instruction, [values.get(column) for column in self.choices], answer)
             messages = exchange(instruction, answer, system, next(map(values.get, self.history), None))
         if self.has_answers:
             check_answered(messages)
@@ -121,7 +119,7 @@ def find_chat(
                 f"{path}: the {role} could be in column {' or '.join(map(repr, columns))}. "
                 f"Choose one with --column {role}=NAME."
             )
-    system, history, choices = named("system", _SYSTEM), named("history", _HISTORY), named("choices", _CHOICES)
+    system, history, choices = named("system", _SYSTEM), named("history", _HISTORY), choice_columns(free)
     further = [column for column in files if _NUMBERED.fullmatch(column)]
     chat = ChatColumns(messages, instruction, answer, system, history, choices, further, has_answers=False)
     return replace(chat, has_answers=bool(answer) or any(_has_answer(chat, row) for row in rows))
@@ -161,18 +159,6 @@ def named_recordings(values: Mapping[str, Any]) -> list[str]:
     return [name for column in values if holds_messages(column, values) for name in recordings_in(values[column])]
 
 
-def _with_choices(question: str, cell: Any, answer: str) -> str:
-    """The question, and under it its options unless it lists them itself. Those of a list get letters."""
-    options = [_typed(each) for each in (cell if isinstance(cell, list) else [cell])]
-    if not any(options) or all(re.search(rf"[.):]\s{re.escape(each)}(?!\w)", question) for each in options):
-        return question
-    if isinstance(cell, list) and not _LABEL.match(options[0]):
-        if answer.isdecimal() and answer not in options:
-            raise DataError(f"the answer {answer} may count the choices from 0 or from 1. Give its text or its letter.")
-        options = [f"{chr(ord('A') + number)}. {each}" for number, each in enumerate(options)]
-    return "\n".join([question, *options]).strip()
-
-
 def _joined(values: Mapping[str, Any], columns: Sequence[str]) -> str:
     """The filled cells as they were typed, line breaks included, each a paragraph."""
     cells = []
@@ -181,9 +167,5 @@ def _joined(values: Mapping[str, Any], columns: Sequence[str]) -> str:
         if isinstance(value, list) and len(value) > 1:
             raise DataError(f"{column!r} holds a list of {len(value)}. Give each its own row.")
         value = next(iter(value), None) if isinstance(value, list) else value
-        cells.append(_typed(value))
+        cells.append(typed(value))
     return "\n\n".join(dict.fromkeys(filter(None, cells)))
-
-
-def _typed(value: Any) -> str:
-    return str(value).strip() if value is not None and value == value else ""  # NaN is an empty cell.
