@@ -6,6 +6,7 @@ import os
 import pkgutil
 from collections.abc import Mapping
 from importlib.metadata import entry_points
+from pathlib import Path
 from typing import Any, get_type_hints
 
 from huggingface_hub import constants as hub
@@ -15,6 +16,7 @@ from lhotse.features.base import FEATURE_EXTRACTORS
 from lhotse_ext.config import check_keys, convert, from_mapping
 from lhotse_ext.errors import ConfigError
 from lhotse_ext.extractors.base import ModelExtractor
+from lhotse_ext.files import user_path
 from lhotse_ext.models.devices import choose_device
 from lhotse_ext.models.sources import ModelUnavailableError
 from lhotse_ext.store.provenance import Provenance
@@ -92,6 +94,9 @@ def decoder_for(provenance: Provenance, model: str | None = None, device: str = 
     if not issubclass(kind, ModelExtractor) or kind.decode_codes is ModelExtractor.decode_codes:
         raise ConfigError(f"The extractor {name!r} has no decoder, so its output cannot be turned into audio.")
 
+    if not model and is_local_path(provenance.model) and not user_path(str(provenance.model)).exists():
+        raise ConfigError(f"The codes were made with {provenance.model!r}, and there is no such path. {_NAME_IT}")
+
     settings = provenance.config | {"device": device}
     if model or provenance.model:
         settings["model"] = model or provenance.model
@@ -109,6 +114,11 @@ def decoder_for(provenance: Provenance, model: str | None = None, device: str = 
     if loaded.untrained:
         _log.warning("The weights of %r are UNTRAINED, so the audio will be noise of the right length.", loaded.model)
     return codec
+
+
+def is_local_path(model: object) -> bool:
+    """Whether a model's name is surely a path. ``models/snac`` may as well be a name on the hub."""
+    return isinstance(model, str) and (Path(model).is_absolute() or model.startswith(("~", "./", "../")))
 
 
 def publishable(provenance: Provenance) -> Provenance:

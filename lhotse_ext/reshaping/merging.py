@@ -21,6 +21,7 @@ from lhotse_ext.corpora import Corpus
 from lhotse_ext.corpora.preparing import PartSummary
 from lhotse_ext.errors import ConfigError, DataError, Rejection, describe_rejections
 from lhotse_ext.extraction.job import Job
+from lhotse_ext.extractors.registry import is_local_path
 from lhotse_ext.extractors.settings import check_choice
 from lhotse_ext.faults.fields import spoken_tracks
 from lhotse_ext.faults.models import OneModel
@@ -74,7 +75,8 @@ def merge(
 
     :param inputs: one or several of these: a dataset's folder, a manifest, a Shar folder, a CutSet, CutSets by part.
     :param with_audio: copy the audio too. A recording is copied once, as it is. If the cuts need little of it, each
-        gets a lossless excerpt, and ``cut.excerpt_of`` says where that was.
+        gets a lossless excerpt, and ``cut.excerpt_of`` says where that was. The path of a local model is left out
+        too, so decoding then needs ``--model`` unless the weights are those of the default model.
     :param same_speakers: equal names of speakers mean one person in all inputs. By default they do only where their
         clips share a folder of audio or of arrays, as those of two subsets do, and are told apart otherwise. A
         supervision then has the old name as ``speaker_before_merge``, by which :func:`split` keeps namesakes together.
@@ -124,7 +126,7 @@ def write_merged(
 
 class _Merge:
     def __init__(self, inputs: list[Input], folder: Path, ledger: Ledger, with_audio: bool) -> None:
-        self._inputs, self._folder, self._ledger = inputs, folder, ledger
+        self._inputs, self._folder, self._ledger, self._with_audio = inputs, folder, ledger, with_audio
         self._audio, self._arrays = AudioCopier(folder, ledger, with_audio), ArrayCopier(folder, ledger)
         self._fields, self._receipt = _Fields(inputs), _Receipt(folder, with_audio)
         self._sizes: Counter[int] = Counter()  # The cuts of each input,
@@ -143,6 +145,9 @@ class _Merge:
         if not self._sizes:
             raise DataError("There are no cuts to merge.")
         self._fields.settle(partial_fields)
+        if self._with_audio:
+            extracted = self._fields.extracted
+            self._fields.extracted = {name: _without_path_of_model(each) for name, each in extracted.items()}
         self._receipt.refuse_to_lose(self._ledger.kept_places())
         refuse_other_manifests(self._folder, {part for each in self._inputs for part in each.parts})
 
@@ -242,6 +247,9 @@ class _Merge:
         self._audio.copy(cut, row)
         for (track, entry), of_track in zip(tracks, digests, strict=True):
             self._arrays.copy_fields(track, entry, of_track)
+            for name in stored_fields(entry) if self._with_audio else ():
+                info = entry["custom"][f"{name}_info"]
+                entry["custom"][f"{name}_info"] = _without_path_of_model(info) if isinstance(info, dict) else info
         self._arrays.copy_rest(row)
         self._ledger.tell_apart(row, [entry for _, entry in tracks], namesakes)
         self._ledger.keep(namesakes.own.number, plain_json_line(row))
@@ -328,6 +336,13 @@ class _Receipt:
 
     def _marked(self, places: np.ndarray) -> np.ndarray:
         return places & ~1 | self._with_audio
+
+
+def _without_path_of_model(provenance: dict[str, Any]) -> dict[str, Any]:
+    """A path means nothing where the folder is going. The hash of the weights still says which model it was."""
+    if provenance.get("weights") and is_local_path(provenance.get("model")):
+        return provenance | {"model": None}
+    return provenance
 
 
 def _with_bar(cuts: Iterable[Any], label: str, total: int | None, show: bool) -> Iterable[Any]:

@@ -158,6 +158,11 @@ def test_embeddings_that_are_not_finite_are_the_clips_fault():
         Embeddings().encode(np.zeros(120), 8000)
 
 
+def test_a_model_that_is_gone_is_asked_for_with_the_decoders_own_option(tmp_path):
+    with pytest.raises(ConfigError, match=r"no such path\. Name the model that made them with --model"):
+        decoder_for(Provenance({"extractor": "snac", "model": str(tmp_path / "gone"), "weights": "1"}))
+
+
 def test_a_field_without_a_decoder_is_named(whisper):
     with pytest.raises(ConfigError, match="'whisper' has no decoder"):
         decoder_for(Provenance(whisper.provenance()))

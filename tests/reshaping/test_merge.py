@@ -13,10 +13,11 @@ from lhotse.utils import fastcopy
 
 from lhotse_ext import ConfigError, DataError, allow_commands, analyze, extract, load_field, merge, relocate, split
 from lhotse_ext.cli import main
+from lhotse_ext.extractors.settings import ModelConfig
 from lhotse_ext.reshaping.copying import ArrayCopier
 from lhotse_ext.store import fields
 from lhotse_ext.store.shards import store_arrays
-from tests.extraction.kit import assert_fresh, change_one_sample, rows, run
+from tests.extraction.kit import Samples, assert_fresh, change_one_sample, rows, run
 from tests.support import files_of_at_most, speech, write_cut
 
 RATE = 22050
@@ -71,6 +72,18 @@ def test_the_folder_works_without_its_sources_and_colliding_ids_are_told_apart(t
     assert [(cut.id, cut.recording.id, cut.supervisions[0].id) for cut in cuts] == [(each,) * 3 for each in ids]
     assert [cut.supervisions[0].speaker for cut in cuts] == ["1"] * 3 + ["1-2"] * 3
     validate(cuts)
+
+
+@pytest.mark.parametrize("is_local", [True, False])
+def test_a_folder_with_its_audio_does_not_say_where_a_model_was(tmp_path, is_local):
+    model = str(tmp_path / "sources/model") if is_local else "owner/model"
+    cuts = extract(clips(tmp_path / "sources/audio"), {"a": Samples(ModelConfig(model))}, tmp_path / "sources/a")
+    cuts = cuts.to_eager()
+    handed = merge(cuts, tmp_path / "out", with_audio=True).parts[""]
+    assert {cut.a_info["model"] for cut in handed} == {None if is_local else model}
+    assert (model in (tmp_path / "out/job.json").read_text()) != is_local
+    assert {cut.a_info["model"] for cut in merge(cuts, tmp_path / "at-home").parts[""]} == {model}
+    assert analyze(tmp_path / "out").ready and run(handed, tmp_path / "new")[1] == run(handed, tmp_path / "out")[1] == 0
 
 
 def test_subsets_of_one_dataset_keep_their_speakers_and_a_cut_is_kept_once(tmp_path):
