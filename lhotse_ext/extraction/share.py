@@ -3,6 +3,7 @@
 import time
 from collections.abc import Iterator
 from contextlib import closing
+from itertools import compress, count
 
 import numpy as np
 from lhotse.cut import Cut
@@ -56,14 +57,10 @@ class Share:
 
     def compute(self, runner: Runner, summary: Summary, show_progress: bool) -> None:
         """Compute what is missing, and count it in ``summary``."""
-        # Of the cuts that have the same audio, the first is worked on for all.
-        candidates = np.flatnonzero(self._unfinished)
-        to_do = np.zeros_like(self._unfinished)
-        to_do[candidates[np.unique(keys_of(self.stamps[candidates]), return_index=True)[1]]] = True
-        durations = self._cuts.durations[self._numbers]
+        to_do = self._to_do()
         outcome, began = WorkerOutcome(), time.monotonic()
         if to_do.any():
-            with closing(Progress(float(durations[to_do].sum()), show_progress)) as progress:
+            with closing(Progress(self._seconds_of(to_do), show_progress)) as progress:
                 outcome = runner.run(self._job, self._items(to_do), progress)
             forget_digests()  # Those of the datasets whose arrays were taken over.
             summary.elapsed = time.monotonic() - began
@@ -74,7 +71,7 @@ class Share:
         taken_over = is_among(keys, np.frombuffer(outcome.taken_over, KEY))
         computed = self._unfinished & ~recognised & ~taken_over & ~is_among(keys, pack_keys(outcome.failures))
         summary.computed, summary.sharing = int(computed.sum()), int((computed & ~to_do).sum())
-        summary.computed_seconds = float(durations[computed & to_do].sum())
+        summary.computed_seconds = self._seconds_of(computed & to_do)
         summary.recognised, summary.taken_over = int(recognised.sum()), int(taken_over.sum())
         summary.skipped = int((self._has_audio & ~self._unfinished).sum()) + summary.recognised + summary.taken_over
         summary.without_audio = int((~self._has_audio).sum())
@@ -111,9 +108,19 @@ class Share:
         if is_carried:
             self._lacking = self._find_lacking()
 
+    def _to_do(self) -> np.ndarray:
+        """A mask of the unfinished cuts. Of those that have the same audio, the first is worked on for all."""
+        candidates = np.flatnonzero(self._unfinished)
+        to_do = np.zeros_like(self._unfinished)
+        to_do[candidates[np.unique(keys_of(self.stamps[candidates]), return_index=True)[1]]] = True
+        return to_do
+
+    def _seconds_of(self, selected: np.ndarray) -> float:
+        return float(self._cuts.durations[self._mask_of(selected)].sum())
+
     def _items(self, to_do: np.ndarray) -> Iterator[Item]:
         cuts = self._cuts.read(as_cut, self._mask_of(to_do))
-        for (_, cut), index in zip(cuts, np.flatnonzero(to_do), strict=True):
+        for (_, cut), index in zip(cuts, compress(count(), to_do), strict=True):
             fields = tuple(name for name, lacking in self._lacking.items() if lacking[index])
             undigested = unpack_key(self._undigested[index]) if self._undigested[index] else None
             # Hours may have passed, and an array must never be stored under the key of a file's earlier content.

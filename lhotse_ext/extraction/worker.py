@@ -30,6 +30,7 @@ from lhotse_ext.store.keys import RECORD, SampleDigest, Stamp, needs_rendering, 
 from lhotse_ext.store.shards import ShardWriter, StoredSamples
 
 _COMMIT_SECONDS = 50  # With the batch in hand, a kill then loses about a minute.
+_COMMIT_CLIPS = 10_000  # Their digests wait in memory, and clips that need no model come fast.
 _BATCH_SECONDS = 5
 _LARGEST_BATCH = 600  # Seconds of audio.
 _AHEAD_SECONDS = 900  # 144 MB at Whisper's and SNAC's rates together.
@@ -289,7 +290,7 @@ class _Output:
 
     def note_digest(self, key: str, digest: str) -> None:
         self._digests += bytes.fromhex(key + digest)
-        if time.monotonic() - self._committed_at >= _COMMIT_SECONDS:  # All clips may be recognised, for hours.
+        if self._is_commit_due():  # All clips may be recognised, for hours.
             self.write([])
 
     def write(self, arrays: _Arrays) -> None:
@@ -311,8 +312,12 @@ class _Output:
     def _add(self, arrays: _Arrays) -> None:
         for field, key, array in arrays:
             self._writers[field].add(key, array)
-        if time.monotonic() - self._committed_at >= _COMMIT_SECONDS:
+        if self._is_commit_due():
             self._commit()
+
+    def _is_commit_due(self) -> bool:
+        has_many = len(self._digests) >= _COMMIT_CLIPS * RECORD.itemsize
+        return has_many or time.monotonic() - self._committed_at >= _COMMIT_SECONDS
 
     def _commit(self) -> None:
         records = self._digests[:]

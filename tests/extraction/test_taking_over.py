@@ -27,6 +27,14 @@ def test_no_audio_is_read_and_the_old_folder_can_go(cuts, tmp_path, monkeypatch)
     assert run(in_folder(cuts, tmp_path / "copy"), tmp_path / "new")[1] == 0
 
 
+def test_digests_do_not_pile_up_in_memory(cuts, tmp_path, monkeypatch):
+    old, written = run(cuts, tmp_path / "old")[0], []
+    monkeypatch.setattr(worker, "_COMMIT_CLIPS", 2)
+    monkeypatch.setattr(worker, "record_digests", lambda folder, records: written.append(len(records)))
+    assert_fresh(run(old, tmp_path / "new")[0])
+    assert sum(written) == 6 and max(written) < 6
+
+
 def test_only_arrays_that_are_still_right_are_taken(cuts, tmp_path):
     old = list(run(cuts, tmp_path / "old")[0])
     shutil.copytree(tmp_path / "audio", tmp_path / "copy")
