@@ -11,12 +11,13 @@ from lhotse import AudioSource, CutSet, Fbank, FbankConfig, NumpyFilesWriter, Su
 from lhotse.supervision import AlignmentItem
 from lhotse.utils import fastcopy
 
-from lhotse_ext import ConfigError, DataError, allow_commands, analyze, extract, load_field, merge, relocate
+from lhotse_ext import ConfigError, DataError, allow_commands, analyze, extract, load_field, merge, relocate, split
 from lhotse_ext.cli import main
+from lhotse_ext.extractors.settings import ModelConfig
 from lhotse_ext.reshaping.copying import ArrayCopier
 from lhotse_ext.store import fields
 from lhotse_ext.store.shards import store_arrays
-from tests.extraction.kit import assert_fresh, change_one_sample, rows, run
+from tests.extraction.kit import Samples, assert_fresh, change_one_sample, rows, run
 from tests.support import files_of_at_most, speech, write_cut
 
 RATE = 22050
@@ -73,6 +74,18 @@ def test_the_folder_works_without_its_sources_and_colliding_ids_are_told_apart(t
     validate(cuts)
 
 
+@pytest.mark.parametrize("is_local", [True, False])
+def test_a_folder_with_its_audio_does_not_say_where_a_model_was(tmp_path, is_local):
+    model = str(tmp_path / "sources/model") if is_local else "owner/model"
+    cuts = extract(clips(tmp_path / "sources/audio"), {"a": Samples(ModelConfig(model))}, tmp_path / "sources/a")
+    cuts = cuts.to_eager()
+    handed = merge(cuts, tmp_path / "out", with_audio=True).parts[""]
+    assert {cut.a_info["model"] for cut in handed} == {None if is_local else model}
+    assert (model in (tmp_path / "out/job.json").read_text()) != is_local
+    assert {cut.a_info["model"] for cut in merge(cuts, tmp_path / "at-home").parts[""]} == {model}
+    assert analyze(tmp_path / "out").ready and run(handed, tmp_path / "new")[1] == run(handed, tmp_path / "out")[1] == 0
+
+
 def test_subsets_of_one_dataset_keep_their_speakers_and_a_cut_is_kept_once(tmp_path):
     cuts = CutSet.from_file(dataset(tmp_path, "a") / "cuts.jsonl.gz").to_eager()
     edited = fastcopy(cuts[0], supervisions=[fastcopy(cuts[0].supervisions[0], text="Something else")])
@@ -84,6 +97,23 @@ def test_subsets_of_one_dataset_keep_their_speakers_and_a_cut_is_kept_once(tmp_p
     assert run(merged.parts[""], tmp_path / "out")[1] == 0
     joined = merge([tmp_path / "out", dataset(tmp_path, "b", 10)], tmp_path / "joined", same_speakers=True)
     assert joined.parts[""].speakers == {"1"}
+
+
+def test_namesakes_stay_in_one_part_and_count_as_shared(tmp_path):
+    days = [clips(tmp_path / f"day-{day}", 10 * day, count=4) for day in range(3)]
+    for cuts in days:
+        for cut, name in zip(cuts, ["ann", "bo", "cy", "di"], strict=True):
+            cut.supervisions[0].speaker = name
+    merge(days[1:], tmp_path / "later")
+    assert len(merge([days[0], tmp_path / "later"], tmp_path / "out").parts[""].speakers) == 12
+    for seed in range(3):
+        result = split(tmp_path / "out", tmp_path / f"parts-{seed}", test=3, seed=seed)
+        train, test = ({name[:2] for name in result.parts[part].speakers} for part in ("train", "test"))
+        assert result.kept_apart == "speakers" and not train & test
+    merge([{"train": days[0]}, {"test": days[1].subset(first=1)}], tmp_path / "shared")
+    parts = analyze(tmp_path / "shared").to_dict()["parts"]
+    assert parts["train"]["speakers"]["shared"]["test"]["names"] == ["ann"]
+    assert parts["test"]["speakers"]["shared"]["train"]["names"] == ["ann-2"]
 
 
 def test_two_conversations_about_one_clip_are_both_kept(tmp_path):
