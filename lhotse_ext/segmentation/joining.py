@@ -10,6 +10,7 @@ from pathlib import Path
 from lhotse_ext.corpora.scan import ORIGINAL_KEY
 from lhotse_ext.errors import DataError, Rejection, describe_rejections
 from lhotse_ext.extraction.progress import describe_waiting, time_in_words
+from lhotse_ext.faults.leaks import FORMER_SPEAKER_KEY, former_names
 from lhotse_ext.segmentation.outcomes import Kept, Outcome
 from lhotse_ext.segmentation.pauses import STEPS_PER_SECOND, Loss
 from lhotse_ext.segmentation.sources import Source
@@ -135,6 +136,8 @@ class Join:
         supervision = {"id": clip_id, "recording_id": cut.recording_id, "start": 0.0, "duration": duration}
         labels = {"channel": cut.channel, "text": clip.text, "language": source.language or clip.language}
         labels |= {"speaker": speaker, "gender": own[0].gender if own else None}
+        if former_name := former_names(cut).get(speaker or ""):
+            labels["custom"] = {FORMER_SPEAKER_KEY: former_name}
         custom = {key: value for key, value in whole.get("custom", {}).items() if _is_label(key, value)}
         return {
             "id": clip_id,

@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from lhotse import CutSet, Recording
+from lhotse import CutSet, Recording, SupervisionSegment
 from lhotse.utils import fastcopy
 
 from lhotse_ext import DataError, segment
@@ -55,3 +55,11 @@ def test_a_clip_takes_the_labels_but_not_what_describes_the_whole_recording(hear
     cut.custom = {"microphone": "near", "context": "a quiz", "phonemes": "w aI", "num_words": 9, "raw_text": "Why"}
     (clip,) = segment(CutSet.from_cuts([cut]), tmp_path / "out")
     assert clip.custom.keys() & cut.custom.keys() == {"microphone", "context"}
+
+
+def test_clips_keep_the_name_that_a_speaker_had_before_a_merge(heard, tmp_path):
+    write_talk(tmp_path / "talk.wav", "sky-question", 0.5)
+    cut, before = Recording.from_file(tmp_path / "talk.wav").to_cut(), {"speaker_before_merge": "ann"}
+    cut.supervisions = [SupervisionSegment("talk", "talk", 0, cut.duration, speaker="ann-2", custom=before)]
+    (clip,) = segment(CutSet.from_cuts([cut]), tmp_path / "out")
+    assert (clip.supervisions[0].speaker, clip.supervisions[0].custom) == ("ann-2", before)
