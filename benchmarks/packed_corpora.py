@@ -65,7 +65,7 @@ def extraction_row(work: str, folder: Path, suffix: str, count: int, flags: list
     times: dict[str, list[float]] = {layout: [] for layout in LAYOUTS}
     for layout in ("parquet", *LAYOUTS * rounds):
         began = time.perf_counter()
-        with contextlib.redirect_stdout(io.StringIO()):
+        with contextlib.redirect_stdout(io.StringIO()), contextlib.redirect_stderr(io.StringIO()):
             main(["extract", str(folder / layout), str(folder / "out"), *flags], standalone_mode=False)
         times[layout].append(time.perf_counter() - began)
         shutil.rmtree(folder / "out")
